@@ -1,0 +1,200 @@
+// Every line of inline PTX in the project. The emulator in tests/ substitutes this one header.
+//
+// Shared memory is named by 32-bit addresses (`shared_address`), as the instructions take them.
+#pragma once
+
+#include <cuda.h>
+#include <cuda_runtime.h>
+
+#include <cstdint>
+
+#define LIONK_DEVICE __device__ __forceinline__
+
+namespace lionk::ptx {
+
+// ---- Shared memory ----
+
+// All of a block's shared memory is dynamic. 1024 bytes is the period of the 128-byte swizzle.
+LIONK_DEVICE char* shared_memory() {
+  extern __shared__ __align__(1024) char memory[];
+  return memory;
+}
+
+LIONK_DEVICE uint32_t shared_address(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+// ---- Conversions. `low` takes bits 0-15; rounding is to nearest, ties to even. ----
+
+LIONK_DEVICE uint32_t pack_f16(float low, float high) {
+  uint32_t pair;
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+LIONK_DEVICE uint32_t pack_bf16(float low, float high) {
+  uint32_t pair;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+LIONK_DEVICE float2 unpack_f16(uint32_t pair) {
+  float2 values;
+  asm("{ .reg .b16 low, high; mov.b32 {low, high}, %2; cvt.f32.f16 %0, low; cvt.f32.f16 %1, high; }"
+      : "=f"(values.x), "=f"(values.y)
+      : "r"(pair));
+  return values;
+}
+
+// ---- sm_80: asynchronous copies and warp-wide products ----
+
+// Copies 16 bytes, or writes 16 zero bytes without reading `source` when `inside` is false.
+LIONK_DEVICE void cp_async(uint32_t target, const void* source, bool inside) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target),
+               "l"(__cvta_generic_to_global(source)), "r"(inside ? 16 : 0)
+               : "memory");
+}
+
+LIONK_DEVICE void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+template <int kPending>
+LIONK_DEVICE void cp_async_wait() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
+// Four 8x8 matrices of 16-bit values. Lane l gives the address of row l % 8 of matrix l / 8.
+template <bool kTranspose>
+LIONK_DEVICE void ldmatrix(uint32_t (&r)[4], uint32_t row) {
+  if constexpr (kTranspose) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])
+                 : "r"(row)
+                 : "memory");
+  } else {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])
+                 : "r"(row)
+                 : "memory");
+  }
+}
+
+// d[0..3] += a (16x16, fp16) times b (16x8, fp16).
+LIONK_DEVICE void mma(float* d, const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+  asm volatile(
+      "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
+// ---- sm_90: barriers and the tensor copy engine ----
+
+LIONK_DEVICE void mbarrier_init(uint32_t barrier, int arrivals) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
+}
+
+// Makes this thread's earlier writes to shared memory visible to the copy engine.
+LIONK_DEVICE void fence_proxy_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+LIONK_DEVICE void mbarrier_arrive(uint32_t barrier) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
+
+LIONK_DEVICE void mbarrier_arrive_expect(uint32_t barrier, int bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes)
+               : "memory");
+}
+
+// Returns once the phase of this parity is complete. A wait of 60 s, long enough for a run under
+// compute-sanitizer, traps: a protocol fault becomes an error and not a hung GPU.
+LIONK_DEVICE void mbarrier_wait(uint32_t barrier, uint32_t parity) {
+  asm volatile(
+      "{\n"
+      "  .reg .pred ready, waiting;\n"
+      "  .reg .u64 deadline, now;\n"
+      "  mbarrier.try_wait.parity.shared::cta.b64 ready, [%0], %1;\n"
+      "  @ready bra DONE;\n"
+      "  mov.u64 deadline, %%globaltimer;\n"
+      "  add.u64 deadline, deadline, 60000000000;\n"
+      "AGAIN:\n"
+      "  mbarrier.try_wait.parity.shared::cta.b64 ready, [%0], %1;\n"
+      "  @ready bra DONE;\n"
+      "  mov.u64 now, %%globaltimer;\n"
+      "  setp.lt.u64 waiting, now, deadline;\n"
+      "  @waiting bra AGAIN;\n"
+      "  trap;\n"
+      "DONE:\n"
+      "}" ::"r"(barrier),
+      "r"(parity)
+      : "memory");
+}
+
+// Loads the box of `map` that starts at (x, y, z), x innermost, and credits its bytes to `barrier`.
+LIONK_DEVICE void tma_load(uint32_t target, const CUtensorMap* map, int x, int y, int z,
+                           uint32_t barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes "
+      "[%0], [%1, {%2, %3, %4}], [%5];" ::"r"(target),
+      "l"(map), "r"(x), "r"(y), "r"(z), "r"(barrier)
+      : "memory");
+}
+
+// ---- sm_90a: warpgroup-wide products ----
+
+template <int kRegisters>
+LIONK_DEVICE void release_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+template <int kRegisters>
+LIONK_DEVICE void claim_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+LIONK_DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+
+LIONK_DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+template <int kPending>
+LIONK_DEVICE void wgmma_wait() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
+}
+
+// Emits nothing, but stops the compiler from moving a use of `value` across a wgmma fence or wait.
+LIONK_DEVICE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
+
+#define LIONK_D8(i)                                                                   \
+  "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), "+f"(d[i + 4]), "+f"(d[i + 5]), \
+      "+f"(d[i + 6]), "+f"(d[i + 7])
+#define LIONK_D32(i) LIONK_D8(i), LIONK_D8(i + 8), LIONK_D8(i + 16), LIONK_D8(i + 24)
+#define LIONK_TEN(t) \
+  ",%" #t "0,%" #t "1,%" #t "2,%" #t "3,%" #t "4,%" #t "5,%" #t "6,%" #t "7,%" #t "8,%" #t "9"
+#define LIONK_FIRST_30 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9" LIONK_TEN(1) LIONK_TEN(2)
+#define LIONK_FIRST_60 LIONK_FIRST_30 LIONK_TEN(3) LIONK_TEN(4) LIONK_TEN(5)
+#define LIONK_FIRST_120 \
+  LIONK_FIRST_60 LIONK_TEN(6) LIONK_TEN(7) LIONK_TEN(8) LIONK_TEN(9) LIONK_TEN(10) LIONK_TEN(11)
+
+// d += a (64x16, fp16, K-major) times b (16xN, fp16), both given by shared-memory descriptors.
+// b is K-major too, or N-major if kTransposeB.
+template <int N, bool kTransposeB>
+LIONK_DEVICE void wgmma(float (&d)[N / 2], uint64_t a, uint64_t b) {
+  if constexpr (N == 64) {
+    asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32.f16.f16 {" LIONK_FIRST_30
+                 ",%30,%31}, %32, %33, 1, 1, 1, 0, %34;"
+                 : LIONK_D32(0)
+                 : "l"(a), "l"(b), "n"(int{kTransposeB}));
+  } else if constexpr (N == 128) {
+    asm volatile("wgmma.mma_async.sync.aligned.m64n128k16.f32.f16.f16 {" LIONK_FIRST_60
+                 ",%60,%61,%62,%63}, %64, %65, 1, 1, 1, 0, %66;"
+                 : LIONK_D32(0), LIONK_D32(32)
+                 : "l"(a), "l"(b), "n"(int{kTransposeB}));
+  } else {
+    static_assert(N == 256);
+    asm volatile("wgmma.mma_async.sync.aligned.m64n256k16.f32.f16.f16 {" LIONK_FIRST_120
+                 ",%120,%121,%122,%123,%124,%125,%126,%127}, %128, %129, 1, 1, 1, 0, %130;"
+                 : LIONK_D32(0), LIONK_D32(32), LIONK_D32(64), LIONK_D32(96)
+                 : "l"(a), "l"(b), "n"(int{kTransposeB}));
+  }
+}
+
+}  // namespace lionk::ptx
