@@ -94,7 +94,9 @@ LIONK_DEVICE void mbarrier_init(uint32_t barrier, int arrivals) {
 }
 
 // Makes this thread's earlier writes to shared memory visible to the copy engine.
-LIONK_DEVICE void fence_proxy_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+LIONK_DEVICE void fence_proxy_async() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
 
 LIONK_DEVICE void mbarrier_arrive(uint32_t barrier) {
   asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
@@ -163,7 +165,7 @@ LIONK_DEVICE void wgmma_wait() {
 // Emits nothing, but stops the compiler from moving a use of `value` across a wgmma fence or wait.
 LIONK_DEVICE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
 
-#define LIONK_D8(i)                                                                   \
+#define LIONK_D8(i)                                                                           \
   "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), "+f"(d[i + 4]), "+f"(d[i + 5]), \
       "+f"(d[i + 6]), "+f"(d[i + 7])
 #define LIONK_D32(i) LIONK_D8(i), LIONK_D8(i + 8), LIONK_D8(i + 16), LIONK_D8(i + 24)

@@ -1,0 +1,127 @@
+#include "host/jobs.h"
+
+#include "host/launch.h"
+#include "host/tensor_map.h"
+#include "kernels/scheduler.cuh"
+
+namespace lionk {
+namespace {
+
+Operands operands_of(const Snapshot& tensors, int slot, int group, float scale, int64_t offset) {
+  return {tensors.array(kWeight, slot, offset),
+          tensors.array(kResidual, slot, offset),
+          tensors.array(kGrad, slot, offset),
+          tensors.array(kMomentum, slot, offset),
+          scale,
+          group};
+}
+
+template <class T>
+T* at(char* workspace, int64_t offset) {
+  return reinterpret_cast<T*>(workspace + offset);
+}
+
+Problem problem_of(const ProblemPlan& plan, const LaunchPlan& launch, char* workspace) {
+  Problem p = {};
+  p.a = at<uint16_t>(workspace, plan.a);
+  p.b = at<uint16_t>(workspace, plan.b);
+  p.d = at<uint16_t>(workspace, plan.d);
+  for (size_t i = 0; i < plan.terms.size(); ++i) {
+    p.c[i] = at<uint16_t>(workspace, plan.terms[i].first);
+    p.beta[i] = plan.terms[i].second;
+  }
+  p.scales = at<float>(workspace, plan.scales);
+  p.partials = at<float>(workspace, plan.partials);
+  p.m = plan.m, p.n = plan.n, p.k = plan.k, p.count = plan.count;
+  p.alpha = plan.alpha, p.gamma = plan.gamma;
+  p.scale_power = plan.scale_power, p.splits = plan.splits;
+  p.tiles = count_tiles(p.m, p.n, plan.symmetric, launch.kernel.tile_m, launch.kernel.tile_n);
+  p.first_matrix = plan.first_matrix;
+  p.symmetric = plan.symmetric;
+  if (launch.kernel.family == "wgmma") {
+    p.a_map = panel_map(p.a, p.count, p.m, p.k);
+    p.b_map =
+        launch.transpose_b ? panel_map(p.b, p.count, p.n, p.k) : panel_map(p.b, p.count, p.k, p.n);
+  }
+  return p;
+}
+
+}  // namespace
+
+void SweepJob::run(const Snapshot& tensors, const Call& call) const {
+  const DeviceGuard guard(call.device);
+  SweepParams params;
+  params.context = call.context;
+  params.blocks = {};
+  for (const auto& item : items_) {
+    const auto& [slot, group, scale, fan_in, inner] = item;
+    SweepEntry& entry = params.entries[params.blocks.count];
+    entry = {operands_of(tensors, slot, group, scale, 0),
+             tensors.array(kDirection, slot),
+             tensors.floats(kVariance, slot),
+             tensors.floats(kStep, slot),
+             tensors.size(slot),
+             fan_in,
+             inner};
+    append(params.blocks, kernel_.blocks(entry));
+    if (params.blocks.count == kMaxTensors || &item == &items_.back()) {
+      kernel_.launch(params, call.stream);
+      params.blocks = {};
+    }
+  }
+}
+
+MsignJob::MsignJob(std::vector<RunPlan> runs, std::vector<LaunchPlan> launches, bool assign,
+                   int multiprocessors)
+    : runs_(std::move(runs)),
+      launches_(std::move(launches)),
+      assign_(assign),
+      multiprocessors_(multiprocessors) {
+  bool fits = runs_.size() <= kMaxRuns;
+  for (const LaunchPlan& launch : launches_) {
+    fits &= launch.problems.size() <= kMaxProblems;
+    for (const ProblemPlan& problem : launch.problems) fits &= problem.terms.size() <= 2;
+  }
+  if (!fits) throw std::length_error("lionk_cuda: the plan exceeds the kernels' tables");
+}
+
+void MsignJob::run(const Snapshot& tensors, const Call& call, char* workspace) const {
+  const DeviceGuard guard(call.device);
+  StageParams stage;
+  UpdateParams update;
+  stage.context = update.context = call.context;
+  update.assign = assign_;
+  update.matrices = {};
+  int counts[kMaxRuns];
+  for (size_t i = 0; i < runs_.size(); ++i) {
+    const RunPlan& plan = runs_[i];
+    const Run run = {operands_of(tensors, plan.slot, plan.group, plan.scale, plan.offset),
+                     plan.pitch, plan.stride, plan.rows, plan.cols};
+    stage.entries[i] = {run, at<uint16_t>(workspace, plan.x), at<double>(workspace, plan.squares),
+                        at<float>(workspace, plan.scales)};
+    counts[i] = plan.count;
+    update.runs[i] = run;
+    if (assign_) update.runs[i].operands.weight = tensors.array(kDirection, plan.slot, plan.offset);
+    append(update.matrices, plan.count);
+  }
+  launch_stage(stage, counts, runs_.size(), call.stream);
+
+  ProductParams& products = update;
+  for (const LaunchPlan& launch : launches_) {
+    products.work = {};
+    for (const ProblemPlan& plan : launch.problems) {
+      Problem& problem = products.problems[products.work.count];
+      problem = problem_of(plan, launch, workspace);
+      append(products.work, int64_t{problem.count} * problem.tiles * problem.splits);
+    }
+    if (launch.last) {
+      launch.kernel.update(update, multiprocessors_, call.stream);
+    } else {
+      const auto multiply = launch.transpose_b ? launch.kernel.transposed : launch.kernel.straight;
+      multiply(products, multiprocessors_, call.stream);
+      launch_split_sum(products, call.stream);
+    }
+  }
+}
+
+}  // namespace lionk

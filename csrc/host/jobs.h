@@ -1,0 +1,78 @@
+// Jobs are sequences of launches that Python plans once. They hold shapes and offsets; each run
+// fills in the addresses of that step.
+#pragma once
+
+#include <tuple>
+
+#include "host/snapshot.h"
+#include "kernels/kernels.h"
+
+namespace lionk {
+
+// Where one run of a job happens.
+struct Call {
+  int device;
+  cudaStream_t stream;
+  Context context;
+};
+
+class SweepJob {
+ public:
+  // slot, group, scale, fan_in, inner
+  using Item = std::tuple<int, int, float, int, int>;
+
+  SweepJob(const std::string& kernel, std::vector<Item> items)
+      : kernel_(sweep_kernel(kernel)), items_(std::move(items)) {}
+
+  void run(const Snapshot& tensors, const Call& call) const;
+
+ private:
+  const SweepKernel& kernel_;
+  std::vector<Item> items_;
+};
+
+// Below, x, squares, scales, a, b, c, d and partials are byte offsets into the workspace.
+struct RunPlan {
+  int slot, group;
+  float scale;
+  int64_t offset, pitch, stride;
+  int rows, cols, count;
+  int64_t x, squares, scales;
+};
+
+struct ProblemPlan {
+  int64_t a, b, d;
+  std::vector<std::pair<int64_t, float>> terms;  // (c, beta)
+  int m, n, k, count;
+  float alpha, gamma;
+  int64_t scales;
+  int scale_power;
+  bool symmetric;
+  int splits;
+  int64_t partials;
+  int first_matrix;
+};
+
+struct LaunchPlan {
+  ProductKernel kernel;
+  bool transpose_b, last;
+  std::vector<ProblemPlan> problems;
+};
+
+// The msign step for the matrices that share one workspace.
+class MsignJob {
+ public:
+  // With `assign`, the result is written to the direction tensors and the weights are left alone.
+  MsignJob(std::vector<RunPlan> runs, std::vector<LaunchPlan> launches, bool assign,
+           int multiprocessors);
+
+  void run(const Snapshot& tensors, const Call& call, char* workspace) const;
+
+ private:
+  std::vector<RunPlan> runs_;
+  std::vector<LaunchPlan> launches_;
+  bool assign_;
+  int multiprocessors_;
+};
+
+}  // namespace lionk

@@ -1,0 +1,73 @@
+// Checked calls into the CUDA runtime.
+#pragma once
+
+#include <atomic>
+#include <stdexcept>
+#include <string>
+
+#include "params.h"
+
+namespace lionk {
+
+inline void check(cudaError_t error, const char* action) {
+  if (error == cudaSuccess) return;
+  cudaGetLastError();  // or the next call would report it again
+  throw std::runtime_error(std::string("lionk_cuda: ") + action + ": " + cudaGetErrorString(error));
+}
+
+inline int current_device() {
+  int device = 0;
+  check(cudaGetDevice(&device), "reading the current device");
+  return device;
+}
+
+template <int kCapacity>
+void append(Ranges<kCapacity>& ranges, int64_t size) {
+  // Half of int's range leaves a persistent block room to step past the end.
+  if (ranges.count == kCapacity || ranges.total() + size > INT32_MAX / 2) {
+    throw std::length_error("lionk_cuda: too much work for one launch");
+  }
+  ranges.first[ranges.count + 1] = ranges.total() + size;
+  ++ranges.count;
+}
+
+template <auto kKernel, class Params>
+void launch(const Params& params, int blocks, int threads, int shared_bytes, cudaStream_t stream) {
+  if (shared_bytes > 48 * 1024) {
+    // The opt-in holds per kernel and device. Devices past the 64th repeat it at each launch.
+    static std::atomic<uint64_t> opted_in{0};
+    const int device = current_device();
+    const uint64_t bit = device < 64 ? uint64_t{1} << device : 0;
+    if (!(opted_in & bit)) {
+      check(
+          cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes),
+          "reserving shared memory");
+      opted_in |= bit;
+    }
+  }
+  cudaLaunchConfig_t config = {};
+  config.gridDim = dim3(blocks);
+  config.blockDim = dim3(threads);
+  config.dynamicSmemBytes = shared_bytes;
+  config.stream = stream;
+  check(cudaLaunchKernelEx(&config, kKernel, params), "launching a kernel");
+}
+
+// The runtime has its own notion of the current device, shared with torch through the driver.
+class DeviceGuard {
+ public:
+  // Setting the device also binds its context to a thread that has not used CUDA yet.
+  explicit DeviceGuard(int device) : previous_(current_device()), device_(device) {
+    check(cudaSetDevice(device), "selecting the device");
+  }
+  ~DeviceGuard() {
+    if (previous_ != device_) cudaSetDevice(previous_);
+  }
+  DeviceGuard(const DeviceGuard&) = delete;
+  DeviceGuard& operator=(const DeviceGuard&) = delete;
+
+ private:
+  int previous_, device_;
+};
+
+}  // namespace lionk

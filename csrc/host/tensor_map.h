@@ -1,0 +1,37 @@
+// Describes a batch of workspace matrices to Hopper's tensor copy engine.
+#pragma once
+
+#include "host/launch.h"
+
+namespace lionk {
+
+// Looked up at run time, so that the module imports on a machine without libcuda.
+inline auto find_tensor_map_encoder() {
+  void* function = nullptr;
+  cudaDriverEntryPointQueryResult found;
+  check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000,
+                                         cudaEnableDefault, &found),
+        "looking up cuTensorMapEncodeTiled");
+  if (!function) throw std::runtime_error("lionk_cuda: the driver lacks cuTensorMapEncodeTiled");
+  return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
+}
+
+// Loads one panel at a time in the 128-byte swizzle, with zeros for a panel outside its matrix.
+inline CUtensorMap panel_map(const uint16_t* data, uint64_t count, uint64_t rows, uint64_t cols) {
+  static const auto encode = find_tensor_map_encoder();
+  const cuuint64_t sizes[] = {cols, rows, count};
+  const cuuint64_t byte_strides[] = {2 * cols, 2 * cols * rows};
+  const cuuint32_t box[] = {kPanel, kPanel, 1}, steps[] = {1, 1, 1};
+  CUtensorMap map;
+  const CUresult result =
+      encode(&map, CU_TENSOR_MAP_DATA_TYPE_FLOAT16, 3, const_cast<uint16_t*>(data), sizes,
+             byte_strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+             CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  if (result != CUDA_SUCCESS) {
+    throw std::runtime_error("lionk_cuda: cuTensorMapEncodeTiled returned " +
+                             std::to_string(result));
+  }
+  return map;
+}
+
+}  // namespace lionk

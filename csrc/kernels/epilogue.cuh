@@ -1,0 +1,150 @@
+// What happens to a warp's accumulators before and after the main loop, in both product kernels.
+// Warps work alone here, so nothing waits for the rest of the block.
+#pragma once
+
+#include <type_traits>
+
+#include "kernels/scheduler.cuh"
+#include "kernels/strip.cuh"
+#include "kernels/update_rule.cuh"
+
+namespace lionk {
+
+// Panels above the diagonal of a symmetric result are written as mirror images.
+LIONK_DEVICE bool is_computed(const Problem& problem, int row, int col) {
+  return row < problem.m && col < problem.n && (!problem.symmetric || col <= row);
+}
+
+LIONK_DEVICE float result_factor(const Problem& problem, int matrix) {
+  float factor = problem.alpha;
+  for (int i = 0; i < problem.scale_power; ++i) factor *= problem.scales[matrix];
+  return factor;
+}
+
+// A strip's partial sums lie as [kStripPacks][lane], whatever tile they came from.
+LIONK_DEVICE float4* partial_sums(const Problem& problem, int matrix, int split, int row, int col) {
+  const int64_t first = (int64_t{matrix} * problem.splits + split) * problem.m * problem.n +
+                        int64_t{row} * problem.n + col * kStripRows;
+  return reinterpret_cast<float4*>(problem.partials + first) + threadIdx.x % 32;
+}
+
+// Sends the strip in `buffer` to the workspace.
+LIONK_DEVICE void deliver(const ProductParams&, const Problem& problem, int matrix, int row,
+                          int col, StripBuffer buffer) {
+  uint16_t* d = problem.d + int64_t{matrix} * problem.m * problem.n;
+  StripPacks packs;
+  buffer.read(packs, false);
+  store_strip(d, problem.n, Placement::of(row, col, false), packs);
+  if (problem.symmetric && col + kPanel <= row) {
+    buffer.read(packs, true);
+    store_strip(d, problem.n, Placement::of(row, col, true), packs);
+  }
+}
+
+// Applies the strip in `buffer` to the weights.
+LIONK_DEVICE void deliver(const UpdateParams& params, const Problem& problem, int matrix, int row,
+                          int col, StripBuffer buffer) {
+  if (skipped(params.context)) return;
+  const int owner = params.matrices.owner(problem.first_matrix + matrix);
+  const Run& run = params.runs[owner];
+  matrix += problem.first_matrix - params.matrices.first[owner];
+  const Placement at = Placement::of(row, col, run.tall());
+  StripPacks packs;
+  buffer.read(packs, run.tall());
+
+  if (params.assign) {
+#pragma unroll
+    for (int i = 0; i < kStripPacks; ++i) {
+      store(run.operands.weight, at.in(run, matrix, i), decode_f16(packs[i]));
+    }
+    return;
+  }
+  const WeightRule weights(params.context, run.operands);
+  WeightBits w[kStripPacks];
+#pragma unroll
+  for (int i = 0; i < kStripPacks; ++i) w[i] = weights.fetch(at.in(run, matrix, i));
+#pragma unroll
+  for (int i = 0; i < kStripPacks; ++i) {
+    weights.apply(at.in(run, matrix, i), w[i], decode_f16(packs[i]));
+  }
+}
+
+// A warp's share of a tile: kDown x kAcross strips, kRowStep rows apart and side by side.
+template <int kDown, int kAcross, int kRowStep>
+struct Accumulators {
+  float values[kDown][kAcross * kStripFloats];
+
+  LIONK_DEVICE float* strip(int s) { return values[s / kAcross] + s % kAcross * kStripFloats; }
+
+  // The polynomial's lower terms are the sum's starting value, so the epilogue loads nothing.
+  LIONK_DEVICE void begin(const Work& work, int first_row, int first_col) {
+    const Problem& problem = work.problem;
+    const int lane = threadIdx.x % 32;
+    const float gamma = work.split == 0 ? problem.gamma : 0.0f;
+#pragma unroll
+    for (int s = 0; s < kDown * kAcross; ++s) {
+      const int offset = first_row + s / kAcross * kRowStep + lane / 4 -
+                         (first_col + s % kAcross * kPanel + lane % 4 * 2);
+#pragma unroll
+      for (int i = 0; i < kStripFloats; ++i) {
+        strip(s)[i] = offset == i / 4 * 8 + i % 2 - i / 2 % 2 * 8 ? gamma : 0.0f;
+      }
+    }
+#pragma unroll 1
+    for (int term = 0; term < 2 && work.split == 0 && problem.c[term]; ++term) {
+      add(problem, problem.c[term] + int64_t{work.matrix} * problem.m * problem.n,
+          problem.beta[term], first_row + lane / 4, first_col + lane % 4 * 2);
+    }
+  }
+
+  template <class Params>
+  LIONK_DEVICE void finish(const Params& params, const Work& work, int first_row, int first_col,
+                           StripBuffer buffer) {
+    const Problem& problem = work.problem;
+    const float factor = result_factor(problem, work.matrix);
+    // `deliver` is long, so the strips share one copy of it. Only picking the strip is unrolled.
+#pragma unroll 1
+    for (int s = 0; s < kDown * kAcross; ++s) {
+      const int row = first_row + s / kAcross * kRowStep, col = first_col + s % kAcross * kPanel;
+      if (!is_computed(problem, row, col)) continue;
+      const bool partial = std::is_same_v<Params, ProductParams> && problem.splits > 1;
+#pragma unroll
+      for (int pick = 0; pick < kDown * kAcross; ++pick) {
+        if (pick != s) continue;
+        if (partial) {
+          spill(strip(pick), partial_sums(problem, work.matrix, work.split, row, col));
+        } else {
+          buffer.write_accumulators(strip(pick), factor);
+        }
+      }
+      if (!partial) deliver(params, problem, work.matrix, row, col, buffer);
+    }
+  }
+
+ private:
+  // Strips outside the matrix read those at its edge, which keeps the loads free of branches.
+  LIONK_DEVICE void add(const Problem& problem, const uint16_t* c, float beta, int thread_row,
+                        int thread_col) {
+#pragma unroll
+    for (int s = 0; s < kDown * kAcross; ++s) {
+      const int row = min(thread_row + s / kAcross * kRowStep, problem.m - 9);
+      const int col = min(thread_col + s % kAcross * kPanel, problem.n - 58);
+#pragma unroll
+      for (int i = 0; i < kStripFloats / 2; ++i) {
+        const uint16_t* pair = c + int64_t{row + i % 2 * 8} * problem.n + col + i / 2 * 8;
+        const float2 term = ptx::unpack_f16(load_word<uint32_t>(reinterpret_cast<uint64_t>(pair)));
+        strip(s)[2 * i] = fmaf(beta, term.x, strip(s)[2 * i]);
+        strip(s)[2 * i + 1] = fmaf(beta, term.y, strip(s)[2 * i + 1]);
+      }
+    }
+  }
+
+  static LIONK_DEVICE void spill(const float* v, float4* sums) {
+#pragma unroll
+    for (int i = 0; i < kStripPacks; ++i) {
+      sums[32 * i] = make_float4(v[4 * i], v[4 * i + 1], v[4 * i + 2], v[4 * i + 3]);
+    }
+  }
+};
+
+}  // namespace lionk

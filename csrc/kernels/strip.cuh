@@ -1,0 +1,106 @@
+// A strip is 16x64 fp16 values that belong to one warp. It passes through the warp's own shared
+// memory to get from the tensor cores' layout to packs, or to be transposed.
+#pragma once
+
+#include "kernels/packs.cuh"
+
+namespace lionk {
+
+constexpr int kStripRows = 16;
+constexpr int kStripPacks = kStripRows * kPanel / kPack / 32;
+constexpr int kStripFloats = kStripPacks * kPack;
+constexpr int kStripBytes = kStripRows * kPanel * 2;
+
+// Where a thread's packs lie in a matrix: pack i starts at (row + i * step, col).
+struct Placement {
+  int row, col, step;
+
+  // Of the strip whose corner is (row, col), or of its mirror image.
+  static LIONK_DEVICE Placement of(int row, int col, bool transposed) {
+    const int lane = threadIdx.x % 32;
+    if (transposed) return {col + lane / 4, row + lane % 4 * kPack, 8};
+    return {row + lane / 16, col + lane % 16 * kPack, 2};
+  }
+
+  // In a padded workspace matrix.
+  template <class Half>
+  LIONK_DEVICE Half* in(Half* matrix, int pitch, int i) const {
+    return matrix + int64_t{row + i * step} * pitch + col;
+  }
+
+  // In a matrix of a parameter, which may end anywhere.
+  LIONK_DEVICE Span in(const Run& run, int matrix, int i) const {
+    const int r = row + i * step;
+    return span(matrix * run.stride + r * run.pitch + col, r < run.rows ? run.cols - col : 0);
+  }
+};
+
+using StripPacks = uint2[kStripPacks];
+
+LIONK_DEVICE void store_strip(uint16_t* matrix, int pitch, Placement at, const StripPacks& packs) {
+#pragma unroll
+  for (int i = 0; i < kStripPacks; ++i) {
+    store_word(reinterpret_cast<uint64_t>(at.in(matrix, pitch, i)), packs[i]);
+  }
+}
+
+class StripBuffer {
+ public:
+  // `memory` has kStripBytes for each warp.
+  LIONK_DEVICE StripBuffer(char* memory, int warp) : memory_(memory + warp * kStripBytes) {}
+
+  // Accumulators: values[4j + 2h + {0, 1}] is at row lane/4 + 8h, column 8j + 2(lane%4) + {0, 1}.
+  LIONK_DEVICE void write_accumulators(const float* values, float factor) const {
+    const int lane = threadIdx.x % 32;
+    __syncwarp();
+#pragma unroll
+    for (int i = 0; i < kStripFloats / 2; ++i) {
+      *reinterpret_cast<uint32_t*>(at(lane / 4 + i % 2 * 8, i / 2 * 8 + lane % 4 * 2)) =
+          ptx::pack_f16(factor * values[2 * i], factor * values[2 * i + 1]);
+    }
+    __syncwarp();
+  }
+
+  LIONK_DEVICE void write(const StripPacks& packs) const {
+    const Placement p = Placement::of(0, 0, false);
+#pragma unroll
+    for (int i = 0; i < kStripPacks; ++i) {
+      *reinterpret_cast<uint2*>(at(p.row + i * p.step, p.col)) = packs[i];
+    }
+    __syncwarp();
+  }
+
+  // The packs that Placement::of(..., transposed) places.
+  LIONK_DEVICE void read(StripPacks& packs, bool transposed) const {
+    if (!transposed) {
+      const Placement p = Placement::of(0, 0, false);
+#pragma unroll
+      for (int i = 0; i < kStripPacks; ++i) {
+        packs[i] = *reinterpret_cast<const uint2*>(at(p.row + i * p.step, p.col));
+      }
+      return;
+    }
+    // A transposing ldmatrix gives lane l rows 2(l%4) and 2(l%4) + 1 of column l/4. With rows
+    // {0,1,4,5,8,9,12,13} as one matrix and the rest as the next, it gets four consecutive rows.
+    const int lane = threadIdx.x % 32;
+    const int row = lane % 8 / 2 * 4 + lane / 8 % 2 * 2 + lane % 2;
+#pragma unroll
+    for (int i = 0; i < kStripPacks; i += 2) {
+      uint32_t r[4];
+      ptx::ldmatrix<true>(r, ptx::shared_address(at(row, (i + lane / 16) * 8)));
+      packs[i] = make_uint2(r[0], r[1]);
+      packs[i + 1] = make_uint2(r[2], r[3]);
+    }
+  }
+
+ private:
+  // Permutes each row's 16-byte chunks so that no access above has a bank conflict.
+  LIONK_DEVICE char* at(int row, int col) const {
+    const int chunk = (col / 8) ^ (row % 8) ^ (row / 8 * 2);
+    return memory_ + row * kPanel * 2 + chunk * 16 + col % 8 * 2;
+  }
+
+  char* memory_;
+};
+
+}  // namespace lionk

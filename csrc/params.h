@@ -1,0 +1,154 @@
+// What the host hands to the kernels. Tables travel as kernel parameters: gradients move from step
+// to step, and parameters need no staging copy and survive graph capture.
+#pragma once
+
+#include <cstdint>
+
+#include "ptx.cuh"
+
+namespace lionk {
+
+enum Format : uint8_t { kF32, kBF16, kF16, kInt16 };
+
+// The address and element type of a dense array. A missing array has address 0.
+struct Array {
+  uint64_t address : 56;
+  uint64_t format : 8;
+};
+
+// One parameter group's numbers, in device memory so that a captured graph follows a schedule.
+// The order is that of `Coefficients` in lionk_cuda/rule.py.
+struct Coefficients {
+  float lr, weight_decay;
+  float keep, take;            // the momentum becomes keep * m + take * g
+  float old_share, new_share;  // gradK is handed old_share * m + new_share * g, with the old m
+  float cautious;              // 1: decay only where the direction and the weight agree in sign
+  float eps, threshold;
+  float variance_keep, variance_take, log_keep, log_variance_keep;  // AdamW
+};
+
+// What all kernels of a step share. Any pointer may be null.
+struct Context {
+  const Coefficients* groups;
+  const float* grad_scale;  // gradients are divided by it
+  float* found_inf;         // unless it is zero, the step writes no weight and no state
+};
+
+// One parameter's arrays, which all have the same layout.
+struct Operands {
+  Array weight, residual, grad, momentum;
+  float scale;  // multiplies the direction, and not the decay
+  int group;
+};
+
+// Consecutive ranges of blocks, tiles or matrices: entry i owns [first[i], first[i + 1]).
+template <int kCapacity>
+struct Ranges {
+  int count;
+  int first[kCapacity + 1];
+
+  __host__ __device__ int total() const { return first[count]; }
+
+  __host__ __device__ int owner(int index) const {
+    int low = 0;
+    for (int high = count; high - low > 1;) {
+      const int middle = (low + high) / 2;
+      if (first[middle] <= index) {
+        low = middle;
+      } else {
+        high = middle;
+      }
+    }
+    return low;
+  }
+};
+
+// ---- Kernels that sweep over a list of tensors ----
+
+constexpr int kMaxTensors = 192;
+
+struct SweepEntry {
+  Operands operands;
+  Array direction;  // where a direction that is computed elsewhere goes out or comes in
+  float* variance;  // AdamW's second moment, or one factor per neuron for the direction
+  float* step;
+  int64_t size;
+  int fan_in, inner;  // in memory the tensor is [outer][fan_in][inner]; a neuron is (outer, inner)
+};
+
+struct SweepParams {
+  Context context;
+  Ranges<kMaxTensors> blocks;
+  SweepEntry entries[kMaxTensors];
+};
+
+// ---- The msign step ----
+
+// Workspace matrices are fp16, row-major, and padded with zeros to whole panels of 64x64.
+constexpr int kPanel = 64;
+constexpr int kPanelBytes = kPanel * kPanel * 2;
+constexpr int kMaxRuns = 128;
+constexpr int kMaxProblems = 16;
+
+__host__ __device__ constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+// Equally shaped row-major matrices within one parameter. The workspace holds them wide, so a tall
+// one is transposed on its way in and out.
+struct Run {
+  Operands operands;
+  int64_t pitch, stride;  // elements from row to row and from matrix to matrix
+  int rows, cols;
+
+  __host__ __device__ bool tall() const { return rows > cols; }
+  __host__ __device__ int panels_down() const { return ceil_div(rows, kPanel); }
+  __host__ __device__ int panels_across() const { return ceil_div(cols, kPanel); }
+  __host__ __device__ int panels() const { return panels_down() * panels_across(); }
+};
+
+struct StageEntry {
+  Run run;
+  uint16_t* x;      // [matrix][row][column]
+  double* squares;  // [matrix][panel]: sums of squares
+  float* scales;    // [matrix]: what x must be multiplied by to have a Frobenius norm of 1
+};
+
+struct StageParams {
+  Context context;
+  Ranges<kMaxRuns> blocks;
+  StageEntry entries[kMaxRuns];
+};
+
+// d = alpha * scale^scale_power * (a @ b + beta[0] * c[0] + beta[1] * c[1] + gamma * I), for each
+// matrix of a batch. a is m x k; b is stored k x n, or n x k in launches that transpose it.
+struct Problem {
+  CUtensorMap a_map, b_map;
+  const uint16_t *a, *b, *c[2];
+  uint16_t* d;
+  const float* scales;
+  float* partials;  // with splits > 1, the sums over each share of k
+  int m, n, k, count;
+  float alpha, beta[2], gamma;
+  int scale_power, splits;
+  int tiles;         // per matrix
+  int first_matrix;  // in UpdateParams::matrices
+  bool symmetric;
+};
+
+struct ProductParams {
+  Problem problems[kMaxProblems];
+  Ranges<kMaxProblems> work;
+};
+
+// The last product of the step, whose result goes into the weights and not to `d`.
+struct UpdateParams : ProductParams {
+  Context context;
+  bool assign;  // weight = scale * d, in place of the update rule
+  Ranges<kMaxRuns> matrices;
+  Run runs[kMaxRuns];
+};
+
+constexpr int kMaxParamBytes = 32764;
+static_assert(sizeof(SweepParams) <= kMaxParamBytes && sizeof(StageParams) <= kMaxParamBytes &&
+              sizeof(UpdateParams) <= kMaxParamBytes);
+
+}  // namespace lionk
