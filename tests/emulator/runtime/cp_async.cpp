@@ -1,0 +1,65 @@
+#include "cp_async.h"
+
+#include <vector>
+
+#include "ptx.cuh"
+#include "scheduler.h"
+#include "shared_memory.h"
+
+namespace emulator {
+namespace {
+
+struct Copy {
+  char* target;
+  const void* source;
+  size_t source_bytes;
+  int64_t group;
+
+  // The variable size keeps memcpy a call, which AddressSanitizer checks.
+  void perform() const {
+    std::memset(target, 0, 16);
+    if (source_bytes) std::memcpy(target, source, source_bytes);
+  }
+};
+
+struct Queue {
+  std::vector<Copy> copies;
+  int64_t commits = 0;
+};
+
+Queue queues[kMaxThreads];
+
+}  // namespace
+
+void check_copies_finished() {
+  if (!queues[thread_rank()].copies.empty()) fault("a thread exits with cp.async in flight");
+}
+
+void discard_copies() {
+  for (Queue& queue : queues) queue.copies.clear();
+}
+
+void cp_async_wait(int pending) {
+  Queue& queue = queues[thread_rank()];
+  auto copy = queue.copies.begin();
+  for (; copy != queue.copies.end() && copy->group < queue.commits - pending; ++copy) {
+    if (settings().late) copy->perform();
+  }
+  queue.copies.erase(queue.copies.begin(), copy);
+}
+
+}  // namespace emulator
+
+using namespace emulator;
+
+void lionk::ptx::cp_async(uint32_t target, const void* source, bool inside) {
+  if (inside && uintptr_t(source) % 16) fault("cp.async: the source is not aligned to 16 bytes");
+  Queue& queue = queues[thread_rank()];
+  const Copy copy{shared_range(target, 16, 16, "cp.async"), source, inside ? 16u : 0u,
+                  queue.commits};
+  queue.copies.push_back(copy);
+  // Until the wait, the target holds neither the old bytes nor the new.
+  settings().late ? void(std::memset(copy.target, kPoisonByte, 16)) : copy.perform();
+}
+
+void lionk::ptx::cp_async_commit() { ++queues[thread_rank()].commits; }

@@ -1,0 +1,64 @@
+#include "shared_memory.h"
+
+#include <algorithm>
+#include <cstdlib>
+
+#include "fiber.h"
+#include "ptx.cuh"
+#include "scheduler.h"
+
+namespace emulator {
+namespace {
+
+// The system reserves the first kilobyte, so an offset is not an address.
+constexpr uint32_t kBase = 1024;
+constexpr int kGuardByte = 0xFE;
+
+char* memory;
+size_t size;
+
+// Keeps a small overrun off the heap. AddressSanitizer does better with the exact size.
+size_t guard_bytes() { return address_sanitizer_loaded() ? 0 : 4096; }
+
+}  // namespace
+
+void allocate_shared_memory(size_t bytes) {
+  std::free(memory);
+  size = bytes;
+  if (posix_memalign(reinterpret_cast<void**>(&memory), 1024, size + guard_bytes())) std::abort();
+  std::memset(memory + size, kGuardByte, guard_bytes());
+}
+
+void poison_shared_memory() { std::memset(memory, kPoisonByte, size); }
+
+void check_shared_guard() {
+  const char* guard = memory + size;
+  if (size_t(std::count(guard, guard + guard_bytes(), char(kGuardByte))) != guard_bytes()) {
+    fault(format("the block wrote beyond its %zu bytes of shared memory", size));
+  }
+}
+
+char* shared_range(uint32_t address, uint32_t bytes, uint32_t alignment, const char* instruction) {
+  const int64_t offset = int64_t{address} - kBase;
+  if (offset < 0 || size_t(offset) + bytes > size) {
+    fault(format("%s: %u bytes at offset %ld are outside the %zu bytes of shared memory",
+                 instruction, bytes, offset, size));
+  }
+  if (address & (alignment - 1)) {
+    fault(
+        format("%s: shared offset %ld is not aligned to %u bytes", instruction, offset, alignment));
+  }
+  return memory + offset;
+}
+
+}  // namespace emulator
+
+using namespace emulator;
+
+char* lionk::ptx::shared_memory() { return memory; }
+
+uint32_t lionk::ptx::shared_address(const void* pointer) {
+  const uintptr_t offset = uintptr_t(pointer) - uintptr_t(memory);
+  if (offset > size) fault("shared_address: the pointer is outside shared memory");
+  return kBase + offset;
+}

@@ -1,0 +1,41 @@
+// Tensor maps of 16-bit elements: their documented limits, and the box that a load copies.
+#pragma once
+
+#include <cuda.h>
+
+#include <type_traits>
+
+namespace emulator {
+
+std::remove_pointer_t<decltype(&cuTensorMapEncodeTiled)> encode_tiled;
+
+// What the emulator keeps in a CUtensorMap. Only the first three dimensions can be loaded.
+struct TensorMap {
+  uint64_t signature;
+  uint64_t driver_flags;  // Unused: host code may clear a bit here to work around old drivers.
+  const char* address;
+  int64_t sizes[3];
+  int64_t strides[2];
+  uint32_t box[3];
+  uint32_t rank;
+  bool swizzled;
+};
+
+// One cp.async.bulk.tensor. The constructor faults on operands that the hardware would refuse.
+class BoxLoad {
+ public:
+  BoxLoad(uint32_t target, const CUtensorMap* map, int x, int y, int z);
+
+  // The whole box counts, however much of it is outside the tensor.
+  uint32_t bytes() const { return 2 * map_.box[0] * map_.box[1] * map_.box[2]; }
+  void poison_target() const;
+  void perform() const;
+
+ private:
+  TensorMap map_;
+  uint32_t address_;
+  char* target_;
+  int64_t x_, y_, z_;
+};
+
+}  // namespace emulator
