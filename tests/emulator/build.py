@@ -85,7 +85,7 @@ def runtime():
 
 
 def _mirror(source, folder):
-    """Links to all of `source` but ptx.cuh, which its neighbours would find before any -I folder."""
+    """Links to all of `source` but ptx.cuh, which its neighbours would find before any -I."""
     folder.mkdir(parents=True, exist_ok=True)
     for entry in source.iterdir():
         if entry.name != "ptx.cuh":
