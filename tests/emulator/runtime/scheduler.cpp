@@ -27,6 +27,7 @@ struct Meeting {
   const Collective* instruction;
   Site site;
   int arrived;
+  int live;
 };
 
 struct Block {
@@ -115,17 +116,13 @@ void suspend(const char* what, Site site) {
   run_next(rank / kWarp);
 }
 
-// Executes the meeting's instruction if the running thread was the last one it waited for.
+// Executes the meeting's instruction, once every live thread has arrived.
 void conclude(Meeting& meeting) {
-  if (!meeting.arrived) return;
   const Collective& instruction = *meeting.instruction;
   const int first = rank & -instruction.width;
   const int begin = first / kWarp, end = begin + instruction.width / kWarp;
-  int live = 0;
-  for (int warp = begin; warp < end; ++warp) live += __builtin_popcount(block.live[warp]);
-  if (meeting.arrived < live) return;
-  if (instruction.aligned && live < instruction.width) {
-    fault(format("divergence: only %d of %d threads reach %s", live, instruction.width,
+  if (instruction.aligned && meeting.live < instruction.width) {
+    fault(format("divergence: only %d of %d threads reach %s", meeting.live, instruction.width,
                  describe(instruction.name, meeting.site).c_str()));
   }
   meeting.arrived = 0;
@@ -145,8 +142,9 @@ void exit_thread() {
   block.live[rank / kWarp] &= ~(1u << rank % kWarp);
   operands_of[rank] = nullptr;
   if (--block.live_threads) {
-    conclude(block.warps[rank / kWarp]);
-    conclude(block.warpgroups[rank / kWarpgroup]);
+    for (Meeting* meeting : {&block.warps[rank / kWarp], &block.warpgroups[rank / kWarpgroup]}) {
+      if (--meeting->live && meeting->arrived == meeting->live) conclude(*meeting);
+    }
     conclude_barrier();
   } else {
     check_loads_finished();
@@ -168,7 +166,10 @@ void run_block() {
   block = {};
   block.live_threads = block_size;
   for (int first = 0; first < block_size; first += kWarp) {
-    const uint32_t lanes = ~0u >> std::max(0, first + kWarp - block_size);
+    const int count = std::min(kWarp, block_size - first);
+    const uint32_t lanes = ~0u >> (kWarp - count);
+    block.warps[first / kWarp].live = count;
+    block.warpgroups[first / kWarpgroup].live += count;
     block.live[first / kWarp] = lanes;
     block.ready.add(first / kWarp, lanes);
   }
@@ -252,7 +253,7 @@ void converge(const Collective& instruction, void* operands, Site site) {
           describe(meeting.instruction->name, meeting.site));
   }
   operands_of[rank] = operands;
-  conclude(meeting);
+  if (meeting.arrived == meeting.live) conclude(meeting);
   suspend(instruction.name, site);
 }
 
