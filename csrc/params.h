@@ -10,10 +10,20 @@ namespace lionk {
 
 enum Format : uint8_t { kF32, kBF16, kF16, kInt16 };
 
-// The address and element type of a dense array. A missing array has address 0.
-struct Array {
-  uint64_t address : 56;
-  uint64_t format : 8;
+// The address and element type of a dense array, in one word to keep the tables small.
+class Array {
+ public:
+  Array() = default;
+  __host__ __device__ Array(uint64_t address, Format format)
+      : bits_(address | uint64_t{format} << 56) {}
+
+  __host__ __device__ uint64_t address() const { return bits_ << 8 >> 8; }
+  __host__ __device__ Format format() const { return static_cast<Format>(bits_ >> 56); }
+  __host__ __device__ int element_bytes() const { return format() == kF32 ? 4 : 2; }
+  __host__ __device__ explicit operator bool() const { return address() != 0; }
+
+ private:
+  uint64_t bits_;
 };
 
 // One parameter group's numbers, in device memory so that a captured graph follows a schedule.
@@ -142,7 +152,7 @@ struct ProductParams {
 // The last product of the step, whose result goes into the weights and not to `d`.
 struct UpdateParams : ProductParams {
   Context context;
-  bool assign;  // weight = scale * d, in place of the update rule
+  bool assign;  // weight = d, in place of the update rule
   Ranges<kMaxRuns> matrices;
   Run runs[kMaxRuns];
 };

@@ -92,13 +92,12 @@ py::bytes Snapshot::signature() const {
 
 Array Snapshot::array(Role role, int slot, int64_t offset) const {
   if (arrays_[role].empty()) return {};
-  Array array = arrays_[role].at(slot);
-  if (array.address) array.address += offset * (array.format == kF32 ? 4 : 2);
-  return array;
+  const Array array = arrays_[role].at(slot);
+  return array ? Array(array.address() + offset * array.element_bytes(), array.format()) : array;
 }
 
 float* Snapshot::floats(Role role, int slot) const {
-  return reinterpret_cast<float*>(static_cast<uint64_t>(array(role, slot).address));
+  return reinterpret_cast<float*>(array(role, slot).address());
 }
 
 }  // namespace lionk

@@ -30,46 +30,47 @@ struct SoftSign {
   }
 };
 
-// A direction is built per tensor, fetches what state it has, and maps u to gradK(u).
-template <class Function>
+// A direction's constructor starts the loads of what state it has. Calling it returns gradK(u).
+template <int N, class Function>
 struct Pointwise {
   float threshold;
 
-  LIONK_DEVICE Pointwise(const Coefficients& group, const SweepEntry&)
+  LIONK_DEVICE Pointwise(const Coefficients& group, const SweepEntry&, Span)
       : threshold(group.threshold) {}
 
-  LIONK_DEVICE uint4 fetch(Span) const { return make_uint4(0, 0, 0, 0); }
-
-  LIONK_DEVICE Pack operator()(Span, uint4, Pack u, const Pack&) const {
+  LIONK_DEVICE Values<N> operator()(const MomentumRule<N>& momentum) const {
+    Values<N> u = momentum.advance();
+    // Adding 0 * u lets a NaN or an infinity show in the weight. Comparisons would hide it.
 #pragma unroll
-    for (int i = 0; i < kPack; ++i) {
-      // Adding 0 * u lets a NaN or an infinity show in the weight. Comparisons would hide it.
-      u.v[i] = fmaf(0.0f, u.v[i], Function::at(u.v[i], threshold));
-    }
+    for (float& value : u.v) value = fmaf(0.0f, value, Function::at(value, threshold));
     return u;
   }
 };
 
+template <int N>
 struct AdamW {
+  Coefficients group;
+  float step;
   Array variance;
-  float keep, take, eps, unbias, unbias_root;
+  Span at;
+  Bits<N> bits;
 
-  LIONK_DEVICE AdamW(const Coefficients& group, const SweepEntry& entry)
-      : variance{reinterpret_cast<uint64_t>(entry.variance), kF32},
-        keep(group.variance_keep),
-        take(group.variance_take),
-        eps(group.eps),
-        unbias(-1.0f / expm1f(*entry.step * group.log_keep)),
-        unbias_root(1.0f / sqrtf(-expm1f(*entry.step * group.log_variance_keep))) {}
+  LIONK_DEVICE AdamW(const Coefficients& group, const SweepEntry& entry, Span at)
+      : group(group),
+        step(*entry.step),
+        variance(reinterpret_cast<uint64_t>(entry.variance), kF32),
+        at(at),
+        bits(fetch<N>(variance, at)) {}
 
-  LIONK_DEVICE uint4 fetch(Span at) const { return lionk::fetch(variance, at); }
-
-  LIONK_DEVICE Pack operator()(Span at, uint4 bits, Pack u, const Pack& g) const {
-    Pack v = decode(kF32, bits);
+  LIONK_DEVICE Values<N> operator()(const MomentumRule<N>& momentum) const {
+    const float unbias = -1.0f / expm1f(step * group.log_keep);
+    const float unbias_root = 1.0f / sqrtf(-expm1f(step * group.log_variance_keep));
+    const Values<N> g = momentum.gradient();
+    Values<N> u = momentum.advance(), v = decode(kF32, bits);
 #pragma unroll
-    for (int i = 0; i < kPack; ++i) {
-      v.v[i] = fmaf(keep, v.v[i], take * g.v[i] * g.v[i]);
-      u.v[i] = unbias * u.v[i] / fmaf(sqrtf(v.v[i]), unbias_root, eps);
+    for (int i = 0; i < N * kPack; ++i) {
+      v.v[i] = fmaf(group.variance_keep, v.v[i], group.variance_take * g.v[i] * g.v[i]);
+      u.v[i] = unbias * u.v[i] / fmaf(sqrtf(v.v[i]), unbias_root, group.eps);
     }
     store(variance, at, v);
     return u;

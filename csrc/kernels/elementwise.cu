@@ -16,127 +16,92 @@ constexpr int kDepth = 4;  // packs per thread and array in flight
 constexpr int kWarpElements = 32 * kDepth * kPack;
 constexpr int kBlockElements = kWarps * kWarpElements;
 
-// The tensor of this block, and the consecutive elements of it that belong to this warp.
+// This thread's packs of the kWarpElements from `first` on, in an array that stops at `end`.
+LIONK_DEVICE Span warp_span(int64_t first, int64_t end) {
+  const int64_t index = first + threadIdx.x % 32 * kPack;
+  const int room = end - index > kWarpElements ? kWarpElements : end - index;
+  return {index, 32 * kPack, kDepth, room, 32 * kPack};
+}
+
+// The tensor of this block, and this thread's part of it.
 struct Slice {
   const SweepEntry& entry;
-  int64_t first;
-
-  LIONK_DEVICE Span pack(int i) const {
-    const int64_t index = first + (32 * i + threadIdx.x % 32) * kPack;
-    return span(index, entry.size - index);
-  }
+  Span at;
 };
 
 LIONK_DEVICE Slice locate(const SweepParams& params) {
   const int tensor = params.blocks.owner(blockIdx.x);
+  const SweepEntry& entry = params.entries[tensor];
   const int64_t block = blockIdx.x - params.blocks.first[tensor];
-  return {params.entries[tensor], block * kBlockElements + threadIdx.x / 32 * kWarpElements};
+  return {entry, warp_span(block * kBlockElements + threadIdx.x / 32 * kWarpElements, entry.size)};
 }
 
 template <class Direction>
 __global__ __launch_bounds__(kThreads,
                              2) void elementwise_step(const __grid_constant__ SweepParams params) {
   if (skipped(params.context)) return;
-  const Slice slice = locate(params);
-  const Operands& operands = slice.entry.operands;
-  const MomentumRule momentum(params.context, operands);
-  const WeightRule weights(params.context, operands);
-  const Direction direction(params.context.groups[operands.group], slice.entry);
-
-  MomentumBits m[kDepth];
-  WeightBits w[kDepth];
-  uint4 state[kDepth];
-#pragma unroll
-  for (int i = 0; i < kDepth; ++i) {
-    m[i] = momentum.fetch(slice.pack(i));
-    w[i] = weights.fetch(slice.pack(i));
-    state[i] = direction.fetch(slice.pack(i));
-  }
-#pragma unroll
-  for (int i = 0; i < kDepth; ++i) {
-    const Span at = slice.pack(i);
-    const Pack u = momentum.advance(at, m[i]);
-    weights.apply(at, w[i], direction(at, state[i], u, momentum.gradient(m[i])));
-  }
+  const auto [entry, at] = locate(params);
+  const MomentumRule<kDepth> momentum(params.context, entry.operands, at);
+  const WeightRule<kDepth> weights(params.context, entry.operands, at);
+  const Direction direction(params.context.groups[entry.operands.group], entry, at);
+  weights.apply(direction(momentum));
 }
 
 // Advances the momentum and writes scale * u to `direction`.
 __global__ __launch_bounds__(kThreads) void momentum_half(
     const __grid_constant__ SweepParams params) {
-  const Slice slice = locate(params);
-  const MomentumRule momentum(params.context, slice.entry.operands);
-  MomentumBits m[kDepth];
-#pragma unroll
-  for (int i = 0; i < kDepth; ++i) m[i] = momentum.fetch(slice.pack(i));
-#pragma unroll
-  for (int i = 0; i < kDepth; ++i) {
-    Pack u = momentum.advance(slice.pack(i), m[i]);
-#pragma unroll
-    for (int j = 0; j < kPack; ++j) u.v[j] *= slice.entry.operands.scale;
-    store(slice.entry.direction, slice.pack(i), u);
-  }
+  const auto [entry, at] = locate(params);
+  const MomentumRule<kDepth> momentum(params.context, entry.operands, at);
+  store(entry.direction, at, entry.operands.scale * momentum.advance());
 }
 
-LIONK_DEVICE void scale_by_neuron(const SweepEntry& entry, Span at, Pack& direction) {
+LIONK_DEVICE void scale_by_neuron(const SweepEntry& entry, Span at, Values<kDepth>& direction) {
   const int64_t line = at.index / entry.inner;
   int64_t outer = line / entry.fan_in;
-  int input = line - outer * entry.fan_in, inner = at.index - line * entry.inner;
+  uint32_t input = line - outer * entry.fan_in, inner = at.index - line * entry.inner;
 #pragma unroll
-  for (int i = 0; i < kPack; ++i) {
-    if (i < at.size) direction.v[i] *= entry.variance[outer * entry.inner + inner];
-    if (++inner < entry.inner) continue;
-    inner = 0;
-    if (++input == entry.fan_in) input = 0, ++outer;
+  for (int i = 0; i < kDepth * kPack; ++i) {
+    if (i % kPack < at.size(i / kPack)) {
+      direction.v[i] *= entry.variance[outer * entry.inner + inner];
+    }
+    inner += i % kPack == kPack - 1 ? at.step - (kPack - 1) : 1;
+    if (inner >= static_cast<uint32_t>(entry.inner)) {
+      input += entry.inner == 1 ? inner : inner / entry.inner;
+      inner = entry.inner == 1 ? 0 : inner % entry.inner;
+    }
+    if (input >= static_cast<uint32_t>(entry.fan_in)) {
+      outer += input / entry.fan_in;
+      input %= entry.fan_in;
+    }
   }
 }
 
 // Applies `direction`, times a factor per neuron if there is one, and the decay.
-__global__ __launch_bounds__(kThreads) void update_half(
-    const __grid_constant__ SweepParams params) {
+__global__ __launch_bounds__(kThreads,
+                             2) void update_half(const __grid_constant__ SweepParams params) {
   if (skipped(params.context)) return;
-  const Slice slice = locate(params);
-  const WeightRule weights(params.context, slice.entry.operands);
-  WeightBits w[kDepth];
-  uint4 d[kDepth];
-#pragma unroll
-  for (int i = 0; i < kDepth; ++i) {
-    w[i] = weights.fetch(slice.pack(i));
-    d[i] = fetch(slice.entry.direction, slice.pack(i));
-  }
-#pragma unroll
-  for (int i = 0; i < kDepth; ++i) {
-    Pack direction = decode(slice.entry.direction.format, d[i]);
-    if (slice.entry.variance) scale_by_neuron(slice.entry, slice.pack(i), direction);
-    weights.apply(slice.pack(i), w[i], direction);
-  }
+  const auto [entry, at] = locate(params);
+  const WeightRule<kDepth> weights(params.context, entry.operands, at);
+  Values<kDepth> direction = decode(entry.direction.format(), fetch<kDepth>(entry.direction, at));
+  if (entry.variance) scale_by_neuron(entry, at, direction);
+  weights.apply(direction);
 }
 
 // The whole step for gradK = each row over its norm. A warp reads its row twice: the second time
 // from cache.
-__global__ __launch_bounds__(kThreads) void row_norm_step(
-    const __grid_constant__ SweepParams params) {
+__global__ __launch_bounds__(kThreads,
+                             2) void row_norm_step(const __grid_constant__ SweepParams params) {
   if (skipped(params.context)) return;
   const int tensor = params.blocks.owner(blockIdx.x);
   const SweepEntry& entry = params.entries[tensor];
   const int64_t row = int64_t{blockIdx.x - params.blocks.first[tensor]} * kWarps + threadIdx.x / 32;
   const int64_t begin = row * entry.fan_in, end = begin + entry.fan_in;
   if (begin >= entry.size) return;
-  const MomentumRule momentum(params.context, entry.operands);
-  const WeightRule weights(params.context, entry.operands);
-  const auto pack = [&](int64_t first, int i) {
-    const int64_t index = Slice{entry, first}.pack(i).index;
-    return span(index, end - index);
-  };
 
-  MomentumBits m[kDepth];
   double squares = 0.0;
   for (int64_t first = begin; first < end; first += kWarpElements) {
-    Pack u[kDepth];
-#pragma unroll
-    for (int i = 0; i < kDepth; ++i) m[i] = momentum.fetch(pack(first, i));
-#pragma unroll
-    for (int i = 0; i < kDepth; ++i) u[i] = momentum.peek(m[i]);
-    squares += sum_of_squares(u);
+    const MomentumRule<kDepth> momentum(params.context, entry.operands, warp_span(first, end));
+    squares += sum_of_squares(momentum.advance(/*preview=*/true));
   }
   const double norm =
       Largest{}(params.context.groups[entry.operands.group].eps, sqrt(warp_reduce(squares, Sum{})));
@@ -144,35 +109,20 @@ __global__ __launch_bounds__(kThreads) void row_norm_step(
   const float root = norm == 0.0 ? 0.0 : 1.0 / sqrt(norm);
 
   for (int64_t first = begin; first < end; first += kWarpElements) {
-    WeightBits w[kDepth];
-#pragma unroll
-    for (int i = 0; i < kDepth; ++i) {
-      m[i] = momentum.fetch(pack(first, i));
-      w[i] = weights.fetch(pack(first, i));
-    }
-#pragma unroll
-    for (int i = 0; i < kDepth; ++i) {
-      Pack u = momentum.advance(pack(first, i), m[i]);
-#pragma unroll
-      for (int j = 0; j < kPack; ++j) u.v[j] = u.v[j] * root * root;
-      weights.apply(pack(first, i), w[i], u);
-    }
+    const MomentumRule<kDepth> momentum(params.context, entry.operands, warp_span(first, end));
+    const WeightRule<kDepth> weights(params.context, entry.operands, warp_span(first, end));
+    weights.apply(root * (root * momentum.advance()));
   }
 }
 
 // Raises found_inf if any gradient holds a NaN or an infinity.
 __global__ __launch_bounds__(kThreads) void find_nonfinite(
     const __grid_constant__ SweepParams params) {
-  const Slice slice = locate(params);
-  const Array grad = slice.entry.operands.grad;
-  uint4 g[kDepth];
-#pragma unroll
-  for (int i = 0; i < kDepth; ++i) g[i] = fetch(grad, slice.pack(i));
+  const auto [entry, at] = locate(params);
+  const Array grad = entry.operands.grad;
   float zero = 0.0f;
 #pragma unroll
-  for (int i = 0; i < kDepth * kPack; ++i) {
-    zero = fmaf(0.0f, decode(grad.format, g[i / kPack]).v[i % kPack], zero);
-  }
+  for (float g : decode(grad.format(), fetch<kDepth>(grad, at)).v) zero = fmaf(0.0f, g, zero);
   if (zero != 0.0f) *params.context.found_inf = 1.0f;
 }
 
@@ -199,12 +149,12 @@ constexpr SweepKernel kStep{launch_sweep<elementwise_step<Direction>>, blocks_by
 
 const SweepKernel& sweep_kernel(const std::string& name) {
   static const std::map<std::string, SweepKernel> kernels = {
-      {"identity", kStep<Pointwise<Identity>>},
-      {"sign", kStep<Pointwise<Sign>>},
-      {"clip", kStep<Pointwise<Clip>>},
-      {"tanh", kStep<Pointwise<Tanh>>},
-      {"soft_sign", kStep<Pointwise<SoftSign>>},
-      {"adamw", kStep<AdamW>},
+      {"identity", kStep<Pointwise<kDepth, Identity>>},
+      {"sign", kStep<Pointwise<kDepth, Sign>>},
+      {"clip", kStep<Pointwise<kDepth, Clip>>},
+      {"tanh", kStep<Pointwise<kDepth, Tanh>>},
+      {"soft_sign", kStep<Pointwise<kDepth, SoftSign>>},
+      {"adamw", kStep<AdamW<kDepth>>},
       {"row_norm", {launch_sweep<row_norm_step>, blocks_by_rows}},
       {"momentum", {launch_sweep<momentum_half>, blocks_by_elements}},
       {"update", {launch_sweep<update_half>, blocks_by_elements}},

@@ -25,19 +25,16 @@ LIONK_DEVICE float result_factor(const Problem& problem, int matrix) {
 LIONK_DEVICE float4* partial_sums(const Problem& problem, int matrix, int split, int row, int col) {
   const int64_t first = (int64_t{matrix} * problem.splits + split) * problem.m * problem.n +
                         int64_t{row} * problem.n + col * kStripRows;
-  return reinterpret_cast<float4*>(problem.partials + first) + threadIdx.x % 32;
+  return global<float4>(problem.partials + first) + threadIdx.x % 32;
 }
 
 // Sends the strip in `buffer` to the workspace.
 LIONK_DEVICE void deliver(const ProductParams&, const Problem& problem, int matrix, int row,
                           int col, StripBuffer buffer) {
   uint16_t* d = problem.d + int64_t{matrix} * problem.m * problem.n;
-  StripPacks packs;
-  buffer.read(packs, false);
-  store_strip(d, problem.n, Placement::of(row, col, false), packs);
+  store_strip(d, problem.n, Placement::of(row, col, false), buffer.read(false));
   if (problem.symmetric && col + kPanel <= row) {
-    buffer.read(packs, true);
-    store_strip(d, problem.n, Placement::of(row, col, true), packs);
+    store_strip(d, problem.n, Placement::of(row, col, true), buffer.read(true));
   }
 }
 
@@ -48,30 +45,19 @@ LIONK_DEVICE void deliver(const UpdateParams& params, const Problem& problem, in
   const int owner = params.matrices.owner(problem.first_matrix + matrix);
   const Run& run = params.runs[owner];
   matrix += problem.first_matrix - params.matrices.first[owner];
-  const Placement at = Placement::of(row, col, run.tall());
-  StripPacks packs;
-  buffer.read(packs, run.tall());
-
+  const Span at = Placement::of(row, col, run.tall()).in(run, matrix);
+  const StripBits direction = buffer.read(run.tall());
   if (params.assign) {
-#pragma unroll
-    for (int i = 0; i < kStripPacks; ++i) {
-      store(run.operands.weight, at.in(run, matrix, i), decode_f16(packs[i]));
-    }
-    return;
-  }
-  const WeightRule weights(params.context, run.operands);
-  WeightBits w[kStripPacks];
-#pragma unroll
-  for (int i = 0; i < kStripPacks; ++i) w[i] = weights.fetch(at.in(run, matrix, i));
-#pragma unroll
-  for (int i = 0; i < kStripPacks; ++i) {
-    weights.apply(at.in(run, matrix, i), w[i], decode_f16(packs[i]));
+    store(run.operands.weight, at, decode(kF16, direction));
+  } else {
+    WeightRule<kStripPacks>(params.context, run.operands, at).apply(decode(kF16, direction));
   }
 }
 
 // A warp's share of a tile: kDown x kAcross strips, kRowStep rows apart and side by side.
 template <int kDown, int kAcross, int kRowStep>
 struct Accumulators {
+  static constexpr int kStrips = kDown * kAcross;
   float values[kDown][kAcross * kStripFloats];
 
   LIONK_DEVICE float* strip(int s) { return values[s / kAcross] + s % kAcross * kStripFloats; }
@@ -82,7 +68,7 @@ struct Accumulators {
     const int lane = threadIdx.x % 32;
     const float gamma = work.split == 0 ? problem.gamma : 0.0f;
 #pragma unroll
-    for (int s = 0; s < kDown * kAcross; ++s) {
+    for (int s = 0; s < kStrips; ++s) {
       const int offset = first_row + s / kAcross * kRowStep + lane / 4 -
                          (first_col + s % kAcross * kPanel + lane % 4 * 2);
 #pragma unroll
@@ -101,23 +87,29 @@ struct Accumulators {
   LIONK_DEVICE void finish(const Params& params, const Work& work, int first_row, int first_col,
                            StripBuffer buffer) {
     const Problem& problem = work.problem;
+    const auto row = [&](int s) { return first_row + s / kAcross * kRowStep; };
+    const auto col = [&](int s) { return first_col + s % kAcross * kPanel; };
+    if (std::is_same_v<Params, ProductParams> && problem.splits > 1) {
+#pragma unroll
+      for (int s = 0; s < kStrips; ++s) {
+        if (!is_computed(problem, row(s), col(s))) continue;
+        spill(strip(s), partial_sums(problem, work.matrix, work.split, row(s), col(s)));
+      }
+      return;
+    }
     const float factor = result_factor(problem, work.matrix);
+    Fragment rounded[kStrips];
+#pragma unroll
+    for (int s = 0; s < kStrips; ++s) rounded[s] = Fragment::of(strip(s), factor);
     // `deliver` is long, so the strips share one copy of it. Only picking the strip is unrolled.
 #pragma unroll 1
-    for (int s = 0; s < kDown * kAcross; ++s) {
-      const int row = first_row + s / kAcross * kRowStep, col = first_col + s % kAcross * kPanel;
-      if (!is_computed(problem, row, col)) continue;
-      const bool partial = std::is_same_v<Params, ProductParams> && problem.splits > 1;
+    for (int s = 0; s < kStrips; ++s) {
+      if (!is_computed(problem, row(s), col(s))) continue;
 #pragma unroll
-      for (int pick = 0; pick < kDown * kAcross; ++pick) {
-        if (pick != s) continue;
-        if (partial) {
-          spill(strip(pick), partial_sums(problem, work.matrix, work.split, row, col));
-        } else {
-          buffer.write_accumulators(strip(pick), factor);
-        }
+      for (int pick = 0; pick < kStrips; ++pick) {
+        if (pick == s) buffer.write(rounded[pick]);
       }
-      if (!partial) deliver(params, problem, work.matrix, row, col, buffer);
+      deliver(params, problem, work.matrix, row(s), col(s), buffer);
     }
   }
 
@@ -126,13 +118,13 @@ struct Accumulators {
   LIONK_DEVICE void add(const Problem& problem, const uint16_t* c, float beta, int thread_row,
                         int thread_col) {
 #pragma unroll
-    for (int s = 0; s < kDown * kAcross; ++s) {
+    for (int s = 0; s < kStrips; ++s) {
       const int row = min(thread_row + s / kAcross * kRowStep, problem.m - 9);
       const int col = min(thread_col + s % kAcross * kPanel, problem.n - 58);
 #pragma unroll
       for (int i = 0; i < kStripFloats / 2; ++i) {
-        const uint16_t* pair = c + int64_t{row + i % 2 * 8} * problem.n + col + i / 2 * 8;
-        const float2 term = ptx::unpack_f16(load_word<uint32_t>(reinterpret_cast<uint64_t>(pair)));
+        const uint16_t* two = c + int64_t{row + i % 2 * 8} * problem.n + col + i / 2 * 8;
+        const float2 term = ptx::unpack_f16(*global<uint32_t>(two));
         strip(s)[2 * i] = fmaf(beta, term.x, strip(s)[2 * i]);
         strip(s)[2 * i + 1] = fmaf(beta, term.y, strip(s)[2 * i + 1]);
       }

@@ -6,19 +6,14 @@
 namespace lionk {
 
 // Scales into range and adds in fp32: most GPUs are too slow at fp64 to spend it on each element.
-template <int kPacks>
-LIONK_DEVICE double sum_of_squares(const Pack (&packs)[kPacks]) {
+template <int N>
+LIONK_DEVICE double sum_of_squares(const Values<N>& values) {
   float largest = 0.0f, sum = 0.0f;
 #pragma unroll
-  for (int i = 0; i < kPacks * kPack; ++i) {
-    largest = fmaxf(largest, fabsf(packs[i / kPack].v[i % kPack]));
-  }
+  for (float value : values.v) largest = fmaxf(largest, fabsf(value));
   const uint32_t unit = binade(largest, -126);
 #pragma unroll
-  for (int i = 0; i < kPacks * kPack; ++i) {
-    const float scaled = packs[i / kPack].v[i % kPack] * reciprocal_of_binade(unit);
-    sum = fmaf(scaled, scaled, sum);
-  }
+  for (float value : (reciprocal_of_binade(unit) * values).v) sum = fmaf(value, value, sum);
   const double wide_unit = __uint_as_float(unit);
   return wide_unit * wide_unit * sum;
 }

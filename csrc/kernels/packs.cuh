@@ -1,4 +1,5 @@
-// Loads and stores of four consecutive elements of any float type, with fp32 arithmetic between.
+// Loads and stores of any float type, with fp32 arithmetic between. A thread handles N packs of
+// four consecutive elements at a time.
 //
 // Element types are run-time values, so one launch serves every mixture of them. Fetching is apart
 // from decoding so that a thread has all its loads in flight before it waits for the first.
@@ -10,113 +11,178 @@ namespace lionk {
 
 constexpr int kPack = 4;
 
-struct Pack {
-  float v[kPack];
+// Packs as stored. 16-bit types use x and y only.
+template <int N>
+struct Bits {
+  uint4 pack[N];
 };
 
-// Where a pack lies in its arrays. The last pack of a row or tensor has fewer than four elements.
+template <int N>
+struct Values {
+  float v[N * kPack];
+};
+
+// Where a thread's packs lie in its arrays. Pack i starts at index + i * step. Of the first
+// `packs`, each has as many elements as fit in room - i * shrink; the others are empty.
 struct Span {
-  int64_t index;
-  int size;
-};
+  int64_t index, step;
+  int packs, room, shrink;
 
-LIONK_DEVICE Span span(int64_t index, int64_t remaining) {
-  return {index, remaining >= kPack ? kPack : remaining > 0 ? static_cast<int>(remaining) : 0};
-}
+  LIONK_DEVICE int size(int i) const { return i < packs ? room - i * shrink : 0; }
+
+  template <int N>
+  LIONK_DEVICE bool is_whole_and_aligned(uint64_t first, int element_bytes) const {
+    return size(N - 1) >= kPack && step % kPack == 0 && (first & (kPack * element_bytes - 1)) == 0;
+  }
+};
 
 // An address from a table is generic to the compiler unless it is told otherwise.
 template <class Word>
 LIONK_DEVICE Word* global(uint64_t address) {
-  Word* pointer = reinterpret_cast<Word*>(address);
 #ifdef __CUDA_ARCH__
-  __builtin_assume(__isGlobal(pointer));
+  return static_cast<Word*>(__cvta_global_to_generic(address));
+#else
+  return reinterpret_cast<Word*>(address);
 #endif
-  return pointer;
 }
 
 template <class Word>
-LIONK_DEVICE Word load_word(uint64_t address) {
-  return *global<Word>(address);
+LIONK_DEVICE Word* global(const void* pointer) {
+  return global<Word>(reinterpret_cast<uint64_t>(pointer));
 }
 
-template <class Word>
-LIONK_DEVICE void store_word(uint64_t address, Word word) {
-  *global<Word>(address) = word;
-}
-
-// The bits of a pack, zero beyond its size. 16-bit types use x and y only.
-LIONK_DEVICE uint4 fetch(Array array, Span at) {
-  uint4 bits = make_uint4(0, 0, 0, 0);
-  if (array.format == kF32) {
-    const uint64_t address = array.address + 4 * at.index;
-    if (at.size == kPack && address % 16 == 0) return load_word<uint4>(address);
-    if (at.size > 0) bits.x = load_word<uint32_t>(address);
-    if (at.size > 1) bits.y = load_word<uint32_t>(address + 4);
-    if (at.size > 2) bits.z = load_word<uint32_t>(address + 8);
-    if (at.size > 3) bits.w = load_word<uint32_t>(address + 12);
-    return bits;
+// Missing elements are zero.
+template <int N>
+LIONK_DEVICE Bits<N> fetch(Array array, Span at) {
+  Bits<N> bits = {};
+  const int width = array.element_bytes();
+  const uint64_t first = array.address() + width * at.index;
+  const bool whole = at.is_whole_and_aligned<N>(first, width);
+  if (whole && width == 4) {
+#pragma unroll
+    for (int i = 0; i < N; ++i) bits.pack[i] = *global<uint4>(first + 4 * i * at.step);
+  } else if (whole) {
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      const uint2 pairs = *global<uint2>(first + 2 * i * at.step);
+      bits.pack[i].x = pairs.x, bits.pack[i].y = pairs.y;
+    }
+  } else if (width == 4) {
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      const uint32_t* e = global<uint32_t>(first + 4 * i * at.step);
+      const int size = at.size(i);
+      bits.pack[i] = make_uint4(size > 0 ? e[0] : 0, size > 1 ? e[1] : 0, size > 2 ? e[2] : 0,
+                                size > 3 ? e[3] : 0);
+    }
+  } else {
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      const uint16_t* e = global<uint16_t>(first + 2 * i * at.step);
+      const int size = at.size(i);
+      bits.pack[i].x = (size > 0 ? e[0] : 0u) | (size > 1 ? e[1] : 0u) << 16;
+      bits.pack[i].y = (size > 2 ? e[2] : 0u) | (size > 3 ? e[3] : 0u) << 16;
+    }
   }
-  const uint64_t address = array.address + 2 * at.index;
-  if (at.size == kPack && address % 8 == 0) {
-    const uint2 pairs = load_word<uint2>(address);
-    return make_uint4(pairs.x, pairs.y, 0, 0);
-  }
-  if (at.size > 0) bits.x = load_word<uint16_t>(address);
-  if (at.size > 1) bits.x |= uint32_t{load_word<uint16_t>(address + 2)} << 16;
-  if (at.size > 2) bits.y = load_word<uint16_t>(address + 4);
-  if (at.size > 3) bits.y |= uint32_t{load_word<uint16_t>(address + 6)} << 16;
   return bits;
 }
 
-LIONK_DEVICE void put(Array array, Span at, uint4 bits) {
-  if (array.format == kF32) {
-    const uint64_t address = array.address + 4 * at.index;
-    if (at.size == kPack && address % 16 == 0) return store_word(address, bits);
-    if (at.size > 0) store_word(address, bits.x);
-    if (at.size > 1) store_word(address + 4, bits.y);
-    if (at.size > 2) store_word(address + 8, bits.z);
-    if (at.size > 3) store_word(address + 12, bits.w);
-    return;
+template <int N>
+LIONK_DEVICE void put(Array array, Span at, const Bits<N>& bits) {
+  const int width = array.element_bytes();
+  const uint64_t first = array.address() + width * at.index;
+  const bool whole = at.is_whole_and_aligned<N>(first, width);
+  if (whole && width == 4) {
+#pragma unroll
+    for (int i = 0; i < N; ++i) *global<uint4>(first + 4 * i * at.step) = bits.pack[i];
+  } else if (whole) {
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      *global<uint2>(first + 2 * i * at.step) = make_uint2(bits.pack[i].x, bits.pack[i].y);
+    }
+  } else if (width == 4) {
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      uint32_t* e = global<uint32_t>(first + 4 * i * at.step);
+      if (at.size(i) > 0) e[0] = bits.pack[i].x;
+      if (at.size(i) > 1) e[1] = bits.pack[i].y;
+      if (at.size(i) > 2) e[2] = bits.pack[i].z;
+      if (at.size(i) > 3) e[3] = bits.pack[i].w;
+    }
+  } else {
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      uint16_t* e = global<uint16_t>(first + 2 * i * at.step);
+      if (at.size(i) > 0) e[0] = bits.pack[i].x;
+      if (at.size(i) > 1) e[1] = bits.pack[i].x >> 16;
+      if (at.size(i) > 2) e[2] = bits.pack[i].y;
+      if (at.size(i) > 3) e[3] = bits.pack[i].y >> 16;
+    }
   }
-  const uint64_t address = array.address + 2 * at.index;
-  if (at.size == kPack && address % 8 == 0) return store_word(address, make_uint2(bits.x, bits.y));
-  if (at.size > 0) store_word(address, static_cast<uint16_t>(bits.x));
-  if (at.size > 1) store_word(address + 2, static_cast<uint16_t>(bits.x >> 16));
-  if (at.size > 2) store_word(address + 4, static_cast<uint16_t>(bits.y));
-  if (at.size > 3) store_word(address + 6, static_cast<uint16_t>(bits.y >> 16));
 }
 
-LIONK_DEVICE Pack decode_f16(uint2 bits) {
-  const float2 low = ptx::unpack_f16(bits.x), high = ptx::unpack_f16(bits.y);
-  return {{low.x, low.y, high.x, high.y}};
+// Values 2i and 2i + 1 of 16-bit packs.
+template <class B>
+LIONK_DEVICE auto& pair(B& bits, int i) {
+  return i % 2 ? bits.pack[i / 2].y : bits.pack[i / 2].x;
 }
 
-LIONK_DEVICE uint2 encode_f16(const Pack& pack, float factor = 1.0f) {
-  return make_uint2(ptx::pack_f16(factor * pack.v[0], factor * pack.v[1]),
-                    ptx::pack_f16(factor * pack.v[2], factor * pack.v[3]));
-}
-
-LIONK_DEVICE Pack decode(int format, uint4 bits) {
-  if (format == kF16) return decode_f16(make_uint2(bits.x, bits.y));
-  if (format == kBF16) {
-    bits = make_uint4(bits.x << 16, bits.x & 0xffff0000u, bits.y << 16, bits.y & 0xffff0000u);
+template <int N>
+LIONK_DEVICE Values<N> decode(Format format, const Bits<N>& bits) {
+  Values<N> values;
+  float* v = values.v;
+  if (format == kF32) {
+#pragma unroll
+    for (int i = 0; i < N; ++i, v += kPack) {
+      v[0] = __uint_as_float(bits.pack[i].x), v[1] = __uint_as_float(bits.pack[i].y);
+      v[2] = __uint_as_float(bits.pack[i].z), v[3] = __uint_as_float(bits.pack[i].w);
+    }
+  } else if (format == kBF16) {
+#pragma unroll
+    for (int i = 0; i < 2 * N; ++i, v += 2) {
+      v[0] = __uint_as_float(pair(bits, i) << 16);
+      v[1] = __uint_as_float(pair(bits, i) & 0xffff0000u);
+    }
+  } else {
+#pragma unroll
+    for (int i = 0; i < 2 * N; ++i, v += 2) {
+      const float2 two = ptx::unpack_f16(pair(bits, i));
+      v[0] = two.x, v[1] = two.y;
+    }
   }
-  return {{__uint_as_float(bits.x), __uint_as_float(bits.y), __uint_as_float(bits.z),
-           __uint_as_float(bits.w)}};
+  return values;
 }
 
-LIONK_DEVICE uint4 encode(int format, const Pack& pack) {
-  const float* v = pack.v;
-  if (format == kF16) return make_uint4(ptx::pack_f16(v[0], v[1]), ptx::pack_f16(v[2], v[3]), 0, 0);
-  if (format == kBF16) {
-    return make_uint4(ptx::pack_bf16(v[0], v[1]), ptx::pack_bf16(v[2], v[3]), 0, 0);
+template <int N>
+LIONK_DEVICE Bits<N> encode(Format format, const Values<N>& values) {
+  Bits<N> bits = {};
+  const float* v = values.v;
+  if (format == kF32) {
+#pragma unroll
+    for (int i = 0; i < N; ++i, v += kPack) {
+      bits.pack[i] = make_uint4(__float_as_uint(v[0]), __float_as_uint(v[1]), __float_as_uint(v[2]),
+                                __float_as_uint(v[3]));
+    }
+  } else if (format == kBF16) {
+#pragma unroll
+    for (int i = 0; i < 2 * N; ++i, v += 2) pair(bits, i) = ptx::pack_bf16(v[0], v[1]);
+  } else {
+#pragma unroll
+    for (int i = 0; i < 2 * N; ++i, v += 2) pair(bits, i) = ptx::pack_f16(v[0], v[1]);
   }
-  return make_uint4(__float_as_uint(v[0]), __float_as_uint(v[1]), __float_as_uint(v[2]),
-                    __float_as_uint(v[3]));
+  return bits;
 }
 
-LIONK_DEVICE void store(Array array, Span at, const Pack& pack) {
-  put(array, at, encode(array.format, pack));
+template <int N>
+LIONK_DEVICE void store(Array array, Span at, const Values<N>& values) {
+  put(array, at, encode(array.format(), values));
+}
+
+template <int N>
+LIONK_DEVICE Values<N> operator*(float factor, Values<N> values) {
+#pragma unroll
+  for (float& value : values.v) value *= factor;
+  return values;
 }
 
 // The bits of the power of two at or below |value|, kept within [2^lowest, 2^126].

@@ -94,9 +94,11 @@ LIONK_DEVICE void consume(const Params& params, Ring<S> ring, int warp) {
     // A parity tells only adjacent laps apart, so a team waits until the other has had its stages.
     if (S::kTeams == 2) ptx::mbarrier_wait(ring.turn(team), (nth / 2 + team + 1) % 2);
 
-    // ptxas serialises every wgmma if it sees a path around this loop, so it is not a `for`.
+    // ptxas serialises every wgmma if it sees a path around this loop, which a `for` or
+    // unrolling would make.
     pin();
     int step = 0;
+#pragma unroll 1
     do {
       ptx::mbarrier_wait(ring.full(at), ring.parity(at));
       const uint64_t a = descriptor(ring.stage(at) + slab * kPanelBytes);

@@ -28,7 +28,7 @@ __global__ __launch_bounds__(32) void split_sum(const __grid_constant__ ProductP
     }
   }
   const StripBuffer buffer(ptx::shared_memory(), 0);
-  buffer.write_accumulators(sum, result_factor(problem, matrix));
+  buffer.write(Fragment::of(sum, result_factor(problem, matrix)));
   deliver(params, problem, matrix, row, col, buffer);
 }
 

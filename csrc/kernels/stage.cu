@@ -44,29 +44,19 @@ __global__ __launch_bounds__(32 * kStageWarps,
   const int matrix = block / run.panels(), panel = block % run.panels(), warp = threadIdx.x / 32;
   const int row = panel / run.panels_across() * kPanel + warp * kStripRows;
   const int col = panel % run.panels_across() * kPanel;
-  const Placement source = Placement::of(row, col, false);
-
-  const MomentumRule momentum(params.context, run.operands);
-  MomentumBits bits[kStripPacks];
-  Pack u[kStripPacks];
-#pragma unroll
-  for (int i = 0; i < kStripPacks; ++i) bits[i] = momentum.fetch(source.in(run, matrix, i));
-#pragma unroll
-  for (int i = 0; i < kStripPacks; ++i) u[i] = momentum.advance(source.in(run, matrix, i), bits[i]);
+  const Span source = Placement::of(row, col, false).in(run, matrix);
+  const auto u = MomentumRule<kStripPacks>(params.context, run.operands, source).advance();
 
   char* memory = ptx::shared_memory();
   double* scratch = reinterpret_cast<double*>(memory + kStageWarps * kStripBytes);
   const double squares = block_reduce<kStageWarps>(sum_of_squares(u), Sum{}, scratch);
   if (threadIdx.x == 0) entry.squares[block] = squares;
 
-  const float factor = ldexpf(1.0f, shift(squares));
-  StripPacks packs;
-#pragma unroll
-  for (int i = 0; i < kStripPacks; ++i) packs[i] = encode_f16(u[i], factor);
+  StripBits packs = encode(kF16, ldexpf(1.0f, shift(squares)) * u);
   if (run.tall()) {
     const StripBuffer buffer(memory, warp);
     buffer.write(packs);
-    buffer.read(packs, true);
+    packs = buffer.read(true);
   }
   const Destination to(entry, matrix, row, col);
   store_strip(to.matrix, to.pitch, to.placement, packs);
@@ -78,8 +68,8 @@ __host__ __device__ int normalize_blocks(const Run& run) {
 }
 
 // Brings a matrix's panels to one power of two, and writes the scale that the products apply.
-__global__ __launch_bounds__(32 * kNormalizeWarps) void normalize(
-    const __grid_constant__ StageParams params) {
+__global__ __launch_bounds__(32 * kNormalizeWarps,
+                             1) void normalize(const __grid_constant__ StageParams params) {
   const int owner = params.blocks.owner(blockIdx.x);
   const StageEntry& entry = params.entries[owner];
   const Run& run = entry.run;
@@ -114,13 +104,14 @@ __global__ __launch_bounds__(32 * kNormalizeWarps) void normalize(
         const Destination at(entry, matrix,
                              panel / run.panels_across() * kPanel + strip * kStripRows,
                              panel % run.panels_across() * kPanel);
-        StripPacks packs;
+        StripBits packs = {};
 #pragma unroll
         for (int j = 0; j < kStripPacks; ++j) {
-          const uint2 bits = *reinterpret_cast<uint2*>(at.placement.in(at.matrix, at.pitch, j));
-          packs[j] = encode_f16(decode_f16(bits), ldexpf(1.0f, exponent));
+          const uint2 pairs = *at.placement.in(at.matrix, at.pitch, j);
+          packs.pack[j].x = pairs.x, packs.pack[j].y = pairs.y;
         }
-        store_strip(at.matrix, at.pitch, at.placement, packs);
+        store_strip(at.matrix, at.pitch, at.placement,
+                    encode(kF16, ldexpf(1.0f, exponent) * decode(kF16, packs)));
       }
     }
   }

@@ -23,62 +23,78 @@ struct Placement {
   }
 
   // In a padded workspace matrix.
-  template <class Half>
-  LIONK_DEVICE Half* in(Half* matrix, int pitch, int i) const {
-    return matrix + int64_t{row + i * step} * pitch + col;
+  LIONK_DEVICE uint2* in(const uint16_t* matrix, int pitch, int i) const {
+    return global<uint2>(matrix + int64_t{row + i * step} * pitch + col);
   }
 
   // In a matrix of a parameter, which may end anywhere.
-  LIONK_DEVICE Span in(const Run& run, int matrix, int i) const {
-    const int r = row + i * step;
-    return span(matrix * run.stride + r * run.pitch + col, r < run.rows ? run.cols - col : 0);
+  LIONK_DEVICE Span in(const Run& run, int matrix) const {
+    return {matrix * run.stride + row * run.pitch + col, step * run.pitch,
+            (run.rows - row + step - 1) / step, run.cols - col, 0};
   }
 };
 
-using StripPacks = uint2[kStripPacks];
+using StripBits = Bits<kStripPacks>;
 
-LIONK_DEVICE void store_strip(uint16_t* matrix, int pitch, Placement at, const StripPacks& packs) {
+LIONK_DEVICE void store_strip(uint16_t* matrix, int pitch, Placement at, const StripBits& bits) {
 #pragma unroll
   for (int i = 0; i < kStripPacks; ++i) {
-    store_word(reinterpret_cast<uint64_t>(at.in(matrix, pitch, i)), packs[i]);
+    *at.in(matrix, pitch, i) = make_uint2(bits.pack[i].x, bits.pack[i].y);
   }
 }
+
+// A thread's share of a strip in the layout of mma's and wgmma's accumulators: pair 2j + h is at
+// row lane/4 + 8h and column 8j + 2(lane%4).
+struct Fragment {
+  uint32_t pairs[kStripFloats / 2];
+
+  static LIONK_DEVICE Fragment of(const float* sums, float factor) {
+    Fragment fragment;
+#pragma unroll
+    for (int i = 0; i < kStripFloats / 2; ++i) {
+      fragment.pairs[i] = ptx::pack_f16(factor * sums[2 * i], factor * sums[2 * i + 1]);
+    }
+    return fragment;
+  }
+};
 
 class StripBuffer {
  public:
   // `memory` has kStripBytes for each warp.
   LIONK_DEVICE StripBuffer(char* memory, int warp) : memory_(memory + warp * kStripBytes) {}
 
-  // Accumulators: values[4j + 2h + {0, 1}] is at row lane/4 + 8h, column 8j + 2(lane%4) + {0, 1}.
-  LIONK_DEVICE void write_accumulators(const float* values, float factor) const {
+  LIONK_DEVICE void write(const Fragment& fragment) const {
     const int lane = threadIdx.x % 32;
-    __syncwarp();
+    __syncwarp();  // the previous strip has been read
 #pragma unroll
     for (int i = 0; i < kStripFloats / 2; ++i) {
       *reinterpret_cast<uint32_t*>(at(lane / 4 + i % 2 * 8, i / 2 * 8 + lane % 4 * 2)) =
-          ptx::pack_f16(factor * values[2 * i], factor * values[2 * i + 1]);
+          fragment.pairs[i];
     }
     __syncwarp();
   }
 
-  LIONK_DEVICE void write(const StripPacks& packs) const {
+  LIONK_DEVICE void write(const StripBits& bits) const {
     const Placement p = Placement::of(0, 0, false);
 #pragma unroll
     for (int i = 0; i < kStripPacks; ++i) {
-      *reinterpret_cast<uint2*>(at(p.row + i * p.step, p.col)) = packs[i];
+      *reinterpret_cast<uint2*>(at(p.row + i * p.step, p.col)) =
+          make_uint2(bits.pack[i].x, bits.pack[i].y);
     }
     __syncwarp();
   }
 
   // The packs that Placement::of(..., transposed) places.
-  LIONK_DEVICE void read(StripPacks& packs, bool transposed) const {
+  LIONK_DEVICE StripBits read(bool transposed) const {
+    StripBits bits = {};
     if (!transposed) {
       const Placement p = Placement::of(0, 0, false);
 #pragma unroll
       for (int i = 0; i < kStripPacks; ++i) {
-        packs[i] = *reinterpret_cast<const uint2*>(at(p.row + i * p.step, p.col));
+        const uint2 pairs = *reinterpret_cast<const uint2*>(at(p.row + i * p.step, p.col));
+        bits.pack[i].x = pairs.x, bits.pack[i].y = pairs.y;
       }
-      return;
+      return bits;
     }
     // A transposing ldmatrix gives lane l rows 2(l%4) and 2(l%4) + 1 of column l/4. With rows
     // {0,1,4,5,8,9,12,13} as one matrix and the rest as the next, it gets four consecutive rows.
@@ -88,9 +104,10 @@ class StripBuffer {
     for (int i = 0; i < kStripPacks; i += 2) {
       uint32_t r[4];
       ptx::ldmatrix<true>(r, ptx::shared_address(at(row, (i + lane / 16) * 8)));
-      packs[i] = make_uint2(r[0], r[1]);
-      packs[i + 1] = make_uint2(r[2], r[3]);
+      bits.pack[i].x = r[0], bits.pack[i].y = r[1];
+      bits.pack[i + 1].x = r[2], bits.pack[i + 1].y = r[3];
     }
+    return bits;
   }
 
  private:
