@@ -21,8 +21,8 @@ T* at(char* workspace, int64_t offset) {
   return reinterpret_cast<T*>(workspace + offset);
 }
 
-Problem problem_of(const ProblemPlan& plan, const LaunchPlan& launch, char* workspace) {
-  Problem p = {};
+void fill(Problem& p, const ProblemPlan& plan, const LaunchPlan& launch, char* workspace) {
+  p.c[0] = p.c[1] = nullptr;
   p.a = at<uint16_t>(workspace, plan.a);
   p.b = at<uint16_t>(workspace, plan.b);
   p.d = at<uint16_t>(workspace, plan.d);
@@ -39,11 +39,10 @@ Problem problem_of(const ProblemPlan& plan, const LaunchPlan& launch, char* work
   p.first_matrix = plan.first_matrix;
   p.symmetric = plan.symmetric;
   if (launch.kernel.family == "wgmma") {
-    p.a_map = panel_map(p.a, p.count, p.m, p.k);
-    p.b_map =
-        launch.transpose_b ? panel_map(p.b, p.count, p.n, p.k) : panel_map(p.b, p.count, p.k, p.n);
+    map_panels(p.a_map, p.a, p.count, p.m, p.k);
+    map_panels(p.b_map, p.b, p.count, launch.transpose_b ? p.n : p.k,
+               launch.transpose_b ? p.k : p.n);
   }
-  return p;
 }
 
 }  // namespace
@@ -111,7 +110,7 @@ void MsignJob::run(const Snapshot& tensors, const Call& call, char* workspace) c
     products.work = {};
     for (const ProblemPlan& plan : launch.problems) {
       Problem& problem = products.problems[products.work.count];
-      problem = problem_of(plan, launch, workspace);
+      fill(problem, plan, launch, workspace);
       append(products.work, int64_t{problem.count} * problem.tiles * problem.splits);
     }
     if (launch.last) {

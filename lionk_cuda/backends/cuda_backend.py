@@ -1,0 +1,111 @@
+"""Runs a plan on the kernels in csrc/."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import chunks, programs
+from ..tensors import Context, Item, Run, Tensors, Work
+from . import launches, tiles
+from .runtime import Runtime
+
+
+def _address(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
+
+
+@dataclass(frozen=True)
+class CudaBackend:
+    runtime: Runtime
+    device: torch.device
+    kernel: str  # a family, or one tile of it
+    product_kernels: tuple[Any, ...] = field(compare=False)
+    multiprocessors: int = field(compare=False)
+
+    @staticmethod
+    def usable_kernels(runtime: Runtime, device: torch.device) -> list[Any]:
+        hardware, native = runtime.describe(device), runtime.native
+        hopper = hardware["capability"] == (9, 0)
+        built = native.mma_kernels() + (native.wgmma_kernels() if hopper else [])
+        return [kernel for kernel in built if kernel.shared_bytes <= hardware["shared_bytes"]]
+
+    @classmethod
+    @functools.cache
+    def create(cls, runtime: Runtime, device: torch.device, kernel: str) -> "CudaBackend":
+        usable = cls.usable_kernels(runtime, device)
+        if kernel == "auto":
+            wgmma = tiles.WGMMA_VERIFIED and any(k.family == "wgmma" for k in usable)
+            kernel = "wgmma" if wgmma else "mma"
+        chosen = tuple(k for k in usable if kernel in (k.family, tiles.name(k)))
+        if not chosen:
+            raise ValueError(
+                f"kernel={kernel!r} cannot run on {device}: use 'auto' or one of "
+                f"{[tiles.name(k) for k in usable]}"
+            )
+        return cls(runtime, device, kernel, chosen, runtime.describe(device)["multiprocessors"])
+
+    def snapshot(self, tensors: Tensors) -> Any:
+        if tensors.snapshot is None:
+            tensors.snapshot = self.runtime.native.Snapshot(tensors.columns)
+        return tensors.snapshot
+
+    def _call(self, context: Context) -> Any:
+        return self.runtime.native.Call(
+            self.device.index or 0,
+            self.runtime.stream(self.device),
+            *map(_address, (context.table, context.grad_scale, context.found_inf)),
+        )
+
+    def sweep(self, kernel: str, items: Sequence[Item]) -> Work:
+        job = self.runtime.native.SweepJob(kernel, items)
+        return lambda tensors, context: job.run(self.snapshot(tensors), self._call(context))
+
+    def plan(self, runs: Sequence[Run], workspace_bytes: int) -> list[launches.ChunkPlan]:
+        native = self.runtime.native
+        return [
+            launches.plan_chunk(
+                batches, self.product_kernels, native, self.multiprocessors, workspace_bytes
+            )
+            for batches in chunks.chunk(
+                runs,
+                functools.partial(programs.cheapest, symmetric_cost=0.5, gram=True),
+                launches.bytes_per_matrix,
+                workspace_bytes,
+                native.MAX_RUNS,
+                native.MAX_PROBLEMS,
+                launches.PANEL,
+            )
+        ]
+
+    def orthogonalize(self, runs: Sequence[Run], workspace_bytes: int, assign: bool) -> Work:
+        native, plans = self.runtime.native, self.plan(runs, workspace_bytes)
+        size = max(plan.workspace_bytes for plan in plans)
+        jobs = [
+            native.MsignJob(
+                [native.RunPlan(*run) for run in plan.runs],
+                [
+                    native.LaunchPlan(*launch, [native.ProblemPlan(*p) for p in problems])
+                    for *launch, problems in plan.launches
+                ],
+                assign,
+                self.multiprocessors,
+            )
+            for plan in plans
+        ]
+
+        def work(tensors: Tensors, context: Context) -> None:
+            # torch's allocator hands this block out again only behind our launches on the stream.
+            workspace = torch.empty(size + 256, dtype=torch.uint8, device=self.device)
+            aligned = -(-workspace.data_ptr() // 256) * 256
+            snapshot, call = self.snapshot(tensors), self._call(context)
+            for job in jobs:
+                job.run(snapshot, call, aligned)
+
+        return work
+
+    def direction_dtype(self, weight: torch.dtype) -> torch.dtype:
+        return torch.float16

@@ -1,0 +1,39 @@
+"""gradK for the torch backend: the twins of csrc/kernels/directions.cuh. Each may overwrite u."""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from ..rule import Coefficients
+
+
+def _showing_nonfinite(direction: Tensor, u: Tensor) -> Tensor:
+    """torch.sign turns NaN into 0, which would freeze the weight without a trace."""
+    return direction.add_(u, alpha=0)
+
+
+POINTWISE: dict[str, Callable[[Tensor, float], Tensor]] = {
+    "identity": lambda u, _: u,
+    "sign": lambda u, _: _showing_nonfinite(u.sign(), u),
+    "clip": lambda u, threshold: _showing_nonfinite(u.div(threshold).clamp_(-1, 1), u),
+    "tanh": lambda u, threshold: _showing_nonfinite(u.div(threshold).tanh_(), u),
+    "soft_sign": lambda u, threshold: _showing_nonfinite(u.sign().mul_(u.abs() > threshold), u),
+}
+
+
+def adamw(u: Tensor, grad: Tensor, variance: Tensor, step: float, group: Coefficients) -> Tensor:
+    variance.mul_(group.variance_keep).addcmul_(grad, grad, value=group.variance_take)
+    unbias, root = 1 - group.keep**step, math.sqrt(1 - group.variance_keep**step)
+    return u.div_(variance.sqrt().add_(group.eps * root).mul_(unbias / root))
+
+
+def normalize(u: Tensor, dims: tuple[int, ...], eps: float | Tensor) -> Tensor:
+    """u / max(|u|, eps) at any finite scale: the squares of u itself could overflow or vanish."""
+    tiny = torch.finfo(u.dtype).tiny
+    largest = torch.maximum(u.amax(dims, keepdim=True), -u.amin(dims, keepdim=True)).clamp_(
+        min=tiny
+    )
+    norm = torch.linalg.vector_norm(u.div_(largest), dim=dims, keepdim=True)
+    return u.div_(torch.maximum(norm, eps / largest).clamp_(min=tiny))

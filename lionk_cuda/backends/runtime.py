@@ -1,0 +1,60 @@
+"""The compiled module, and what it needs to know from torch about a GPU."""
+
+import functools
+import importlib
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..source_hash import source_hash
+
+_REMEDY = 'Run `pip install .` in the source folder on Linux, or pass backend="torch".'
+
+
+class Runtime:
+    @functools.cached_property
+    def native(self) -> Any:
+        try:
+            native = importlib.import_module("_lionk_cuda")
+        except ImportError as error:
+            raise RuntimeError(
+                f"lionk_cuda's kernels are not built ({error}). {_REMEDY}"
+            ) from error
+        # In a checkout, this package comes from the source folder and the kernels from the install.
+        csrc = Path(__file__).parents[2] / "csrc"
+        if (csrc / "ptx.cuh").exists() and source_hash(csrc) != native.SOURCE_HASH:
+            raise RuntimeError(f"{native.__file__} was not built from {csrc}. {_REMEDY}")
+        return native
+
+    def obstacle(self, device: torch.device) -> str | None:
+        """Why the kernels are not meant for this device, if they are not."""
+        if device.type != "cuda":
+            return f"the tensor is on {device}"
+        if torch.version.hip:
+            return "this is a ROCm device"
+        if torch.cuda.get_device_capability(device) < (8, 0):
+            return f"{torch.cuda.get_device_name(device)} is older than Ampere"
+        return None
+
+    def describe(self, device: torch.device) -> dict[str, Any]:
+        # A driver runs the runtimes of its own major version and older ones.
+        built, driver = self.native.RUNTIME_VERSION // 1000, self.native.driver_version() // 1000
+        if driver < built:
+            raise RuntimeError(
+                f"lionk_cuda's kernels were built with CUDA {built}, but the driver supports CUDA "
+                f"{driver}, so they need an nvcc of that version first on PATH. {_REMEDY}"
+            )
+        return self.native.describe_device(device.index or 0)
+
+    def stream(self, device: torch.device) -> int:
+        return torch.cuda.current_stream(device).cuda_stream
+
+    def capturing(self, device: torch.device) -> bool:
+        if device.type != "cuda":
+            return False
+        with torch.cuda.device(device):
+            return torch.cuda.is_current_stream_capturing()
+
+
+current = Runtime()  # the tests put the emulator here

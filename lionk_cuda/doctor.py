@@ -1,0 +1,70 @@
+"""Reports the build, driver, devices and backends, and checks each kernel against the oracle."""
+
+import platform
+from collections.abc import Iterator, Sequence
+
+import torch
+
+from . import backends, selfcheck
+from .backends import Backend, CudaBackend, runtime, tiles
+from .rule import DIRECTIONS, Rule
+
+# Plain and Gram iterations, tall and wide, more than one tile, and a k long enough to be split.
+MSIGN_SHAPES = ((100, 90), (300, 150), (40, 2100))
+
+
+def _cuda_version(number: int) -> str:
+    return f"CUDA {number // 1000}.{number % 1000 // 10}" if number else "none"
+
+
+def _checks(backend: Backend) -> Iterator[tuple[str, float]]:
+    for direction in (*DIRECTIONS[:-1], torch.atan):
+        name = direction if isinstance(direction, str) else "callable"
+        yield name, selfcheck.error(backend, Rule(direction))
+    variants = {"msign": backend}
+    if isinstance(backend, CudaBackend):
+        names = map(tiles.name, CudaBackend.usable_kernels(backend.runtime, backend.device))
+        variants = {
+            f"msign {name}": CudaBackend.create(backend.runtime, backend.device, name)
+            for name in names
+        }
+    for name, variant in variants.items():
+        errors = [selfcheck.error(variant, Rule("msign"), shape) for shape in MSIGN_SHAPES]
+        yield name, float(torch.tensor(errors).max())  # unlike max(), this keeps a NaN
+
+
+def _report_device(device: torch.device) -> bool:
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else platform.machine()
+    print(f"\n{device}: {name}")
+    healthy = True
+    try:
+        backend = backends.select(torch.empty(0, device=device), "auto", "auto")
+        if isinstance(backend, CudaBackend):
+            print(f"  backend: cuda, products on {backend.kernel}")
+        else:
+            print(f"  backend: torch, since {runtime.current.obstacle(device)}")
+        for check, error in _checks(backend):
+            passed = error <= selfcheck.tolerance(backend)
+            print(f"  {check:<22}{'ok' if passed else 'WRONG':<7}relative error {error:.1e}")
+            healthy &= passed
+    except RuntimeError as error:
+        print(f"  FAILED: {error}")
+        return False
+    return healthy
+
+
+def run(devices: Sequence[torch.device] = ()) -> bool:
+    """Prints the report, and returns whether every check passed."""
+    print(f"python: {platform.python_version()} on {platform.system()}")
+    print(f"torch: {torch.__version__}, CUDA {torch.version.cuda or 'none'}")
+    try:
+        native = runtime.current.native
+        print(f"kernels: {native.__file__}, built with {_cuda_version(native.RUNTIME_VERSION)}")
+        print(f"driver: {_cuda_version(native.driver_version())}")
+    except RuntimeError as error:
+        print(f"kernels: {error}")
+    gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
+    results = [_report_device(device) for device in devices or [torch.device("cpu"), *gpus]]
+    if not all(results):
+        print('\nA check failed. backend="torch" avoids the kernels.')
+    return all(results)

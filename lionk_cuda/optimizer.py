@@ -1,0 +1,251 @@
+"""The Lion-K optimizer: options and state. Steps are taken in stepper.py."""
+
+import copy
+import operator
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import Optimizer, ParamsT
+
+from . import checkpoint, groups, state
+from .chunks import DEFAULT_WORKSPACE_BYTES
+from .groups import number
+from .rule import Coefficients, Rule
+from .stepper import Group, Stepper, examine
+
+_rule_options = operator.itemgetter(*Rule._fields)
+
+# The keyword options that LionK and its presets share. docs/api.md describes them.
+OPTIONS: dict[str, Any] = {
+    **Rule._field_defaults,
+    "eps": None,
+    "threshold": None,
+    "beta2": None,
+    "cautious": False,
+    "capturable": False,
+}
+
+
+class LionK(Optimizer):
+    """Lion-K, with momentum bp, Nesterov coefficient bn and a convex function K::
+
+        M  <- bp * M - (1 - bp) * g
+        M~ =  bn * M - (1 - bn) * g
+        X  <- X + lr * (gradK(M~) - weight_decay * X)
+
+    Args:
+        params: parameters, named parameters or groups. Every option can be set per group, except
+            `skip_nonfinite` and `workspace_bytes`.
+        lr: the step size, a number or a tensor of one element.
+        momentum: bp.
+        nesterov: bn is bp if true, and 1 if false.
+        weight_decay: decoupled from gradK and from its shape scale.
+        direction: gradK. "msign" (Muon), "sign" (Lion), "identity" (Nesterov or heavy ball),
+            "clip", "tanh", "soft_sign", "row_norm", "adamw", or a function of M~.
+        nesterov_beta: bn, in place of `nesterov`.
+        skip_nonfinite: skip the whole step if any gradient holds a NaN or an infinity.
+        workspace_bytes: the most memory that msign borrows, unless one matrix needs more.
+        **options: schedule, adjust_lr_fn, eps, threshold, beta2, cautious, normuon, matrix,
+            transposed, split, split_dim, momentum_dtype, residual, backend, kernel, capturable.
+    """
+
+    _step_supports_amp_scaling: ClassVar[bool] = True
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor,
+        momentum: float = 0.95,
+        nesterov: bool = True,
+        weight_decay: float | Tensor = 0.0,
+        direction: str | Callable[[Tensor], Tensor] = "msign",
+        nesterov_beta: float | None = None,
+        **options: Any,
+    ) -> None:
+        own = {
+            "lr": lr,
+            "momentum": momentum,
+            "nesterov": nesterov,
+            "weight_decay": weight_decay,
+            "direction": direction,
+            "nesterov_beta": nesterov_beta,
+        }
+        self._set_up(params, own, **options)
+
+    def _set_up(
+        self,
+        params: ParamsT,
+        own: dict[str, Any],
+        /,
+        skip_nonfinite: bool = False,
+        workspace_bytes: int = DEFAULT_WORKSPACE_BYTES,
+        **options: Any,
+    ) -> None:
+        defaults = {**OPTIONS, **own}
+        if unknown := sorted(options.keys() - defaults.keys()):
+            raise TypeError(
+                f"{type(self).__name__} has no option {unknown[0]!r}; it has {sorted(defaults)}"
+            )
+        workspace_bytes = int(number("workspace_bytes", workspace_bytes))
+        self._stepper = Stepper(workspace_bytes, skip_nonfinite)
+        super().__init__(params, {**defaults, **options})
+
+    # ---- What a preset overrides: the meaning of its group's keys ----
+
+    def _rule(self, group: dict[str, Any]) -> Rule:
+        return Rule._make(map(groups.frozen, _rule_options(group)))
+
+    def _betas(self, group: dict[str, Any]) -> tuple[float, float]:
+        """bp, and bn * bp: the old momentum's share in the new momentum and in M~."""
+        bp, bn = number("momentum", group["momentum"], 1.0), group["nesterov_beta"]
+        if group["nesterov"] not in (True, False):
+            raise ValueError("nesterov must be True or False: give a coefficient as nesterov_beta")
+        if group["direction"] == "adamw":
+            return bp, bp
+        if bn is None:
+            return bp, bp * bp if group["nesterov"] else bp
+        share = bp * number("nesterov_beta", bn)
+        return bp, number("nesterov_beta * momentum", share, 1.0, inclusive=True)
+
+    def _weight_decay(self, group: dict[str, Any]) -> float | Tensor:
+        return groups.rate("weight_decay", group["weight_decay"])
+
+    # ---- Groups ----
+
+    def _read(self, group: dict[str, Any]) -> Group:
+        rule = self._rule(group)
+        adamw = rule.direction == "adamw"
+        eps, threshold, beta2 = group["eps"], group["threshold"], group["beta2"]
+        if threshold is None and rule.direction == "soft_sign":
+            raise ValueError("direction='soft_sign' needs a threshold on the scale of the gradient")
+        if threshold == 0 and rule.direction in ("clip", "tanh"):
+            raise ValueError("threshold must be above 0: its limit is direction='sign'")
+        betas = self._betas(group)
+        if adamw and (betas[0] != betas[1] or betas[0] == 1):
+            raise ValueError("direction='adamw' takes momentum and beta2: use LionK or Muon for it")
+        coefficients = Coefficients.of(
+            groups.rate("lr", group["lr"]),
+            self._weight_decay(group),
+            *betas,
+            group["cautious"],
+            (1e-8 if adamw else 0.0) if eps is None else number("eps", eps),
+            1.0 if threshold is None else number("threshold", threshold),
+            (0.999 if adamw else 0.95) if beta2 is None else number("beta2", beta2, 1.0),
+        )
+        names = group.get("param_names")
+        return Group(group["params"], names, rule, coefficients, group["capturable"])
+
+    def _read_checked(self, group: dict[str, Any]) -> Group:
+        for name in ("lr", "weight_decay"):
+            number(name, group[name])
+        read = self._read(group)
+        read.rule.check()
+        return read
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Also allocates the group's state, so that a checkpoint is whole from the start."""
+        if isinstance(param_group, dict):
+            groups.check_keys(param_group, self.defaults)
+            if not isinstance(params := param_group["params"], Tensor | set):
+                param_group["params"] = params = list(params)
+                weights = [id(p[1] if isinstance(p, tuple) else p) for p in params]
+                if len(set(weights)) < len(weights):
+                    twice = next(i for i, weight in enumerate(weights) if weight in weights[:i])
+                    raise ValueError(
+                        f"parameter {twice} of group {len(self.param_groups)} is a duplicate, "
+                        "and would be stepped twice: list each parameter once"
+                    )
+        super().add_param_group(param_group)
+        group = self.param_groups.pop()
+        read, needs = self._read_checked(group), []
+        for index, weight in enumerate(read.params):
+            if weight.requires_grad and not torch.nn.parameter.is_lazy(weight):
+                with read.naming(len(self.param_groups), index):
+                    needs.append((weight, examine(weight, read.rule)[1]))
+        for weight, specs in needs:
+            state.conform(self.state[weight], specs, weight.device)
+        self.param_groups.append(self._watched(group))
+
+    def _watched(self, group: dict[str, Any]) -> dict[str, Any]:
+        return groups.WatchedGroup(group, self._upload) if group["capturable"] else group
+
+    def _upload(self) -> None:
+        self._stepper.upload([self._read(group) for group in self.param_groups])
+
+    # ---- Steps ----
+
+    @torch.compiler.disable
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Updates every parameter that has a gradient, and returns what `closure` returns."""
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        with torch.no_grad():
+            self._stepper.step(
+                [self._read(group) for group in self.param_groups],
+                self.state,
+                getattr(self, "grad_scale", None),  # GradScaler sets these two for one call
+                getattr(self, "found_inf", None),
+            )
+        return loss
+
+    @property
+    def skipped_steps(self) -> int:
+        """How many steps `skip_nonfinite` has skipped. Reading it waits for the device."""
+        return int(self._stepper.skipped)
+
+    # ---- Checkpoints ----
+
+    def state_dict(self) -> dict[str, Any]:
+        # As the first of torch's hooks, so that the user's hooks see the finished format.
+        with self.register_state_dict_post_hook(
+            lambda _, packed: checkpoint.export(packed, self.skipped_steps), prepend=True
+        ):
+            return super().state_dict()
+
+    @torch.compiler.disable
+    @torch.no_grad()
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Checks the whole checkpoint first, then copies it into the state that exists."""
+        state_dict = state_dict.copy()
+        for hook in self._optimizer_load_state_dict_pre_hooks.values():
+            state_dict = hook(self, state_dict) or state_dict
+        saved_groups = copy.deepcopy(state_dict["param_groups"])
+        if len(saved_groups) != len(self.param_groups):
+            raise ValueError("loaded state dict has a different number of parameter groups")
+
+        merged, restores = [], []
+        for group_index, (live, saved) in enumerate(
+            zip(self.param_groups, saved_groups, strict=True)
+        ):
+            merged.append(checkpoint.merged_group(live, saved))
+            groups.check_keys(dict.fromkeys(saved.keys() & {"betas", "momentum"}), self.defaults)
+            read = self._read_checked(merged[-1])
+            for index, (weight, key) in enumerate(zip(read.params, saved["params"], strict=True)):
+                entry = state_dict["state"].get(key, {})
+                if entry or self.state.get(weight):
+                    with read.naming(group_index, index):
+                        specs = examine(weight, read.rule)[1]
+                        restores.append((weight, checkpoint.saved_state(entry, specs), specs))
+
+        for weight, entry, specs in restores:
+            checkpoint.restore(self.state[weight], entry, specs, weight.device)
+        for live, group in zip(self.param_groups, merged, strict=True):
+            for name in ("lr", "weight_decay"):  # a scheduler or a graph may hold the tensor
+                if isinstance(live[name], Tensor):
+                    group[name] = live[name].fill_(float(group[name]))
+            live.update(group)
+        self._stepper.skipped.fill_(checkpoint.skipped_steps(state_dict))
+        for post_hook in self._optimizer_load_state_dict_post_hooks.values():
+            post_hook(self)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_stepper": self._stepper}
+
+    def __setstate__(self, pickled: dict[str, Any]) -> None:
+        super().__setstate__(pickled)
+        self.defaults.pop("differentiable")  # torch adds it, and there is no such option here
+        self.param_groups = [self._watched(group) for group in self.param_groups]

@@ -1,0 +1,93 @@
+"""Compares one small step of the kernels with the oracle, on the user's own GPU."""
+
+import functools
+from collections.abc import Callable, Iterable
+
+import torch
+from torch import Tensor
+
+from . import reference, schedules, state
+from .backends import Backend, CudaBackend, tiles
+from .backends.coefficient_table import CoefficientTable
+from .chunks import DEFAULT_WORKSPACE_BYTES
+from .layout import layout_of
+from .plan import Plan
+from .rule import Coefficients, Rule
+from .slots import Slot
+from .tensors import Columns, Context, Tensors
+
+LR, DECAY, BETA, THRESHOLD, EPS = 0.5, 0.1, 0.75, 0.25, 1e-8
+_passed: set[Backend] = set()
+
+
+def tolerance(backend: Backend) -> float:
+    """A few times the error of a sound iteration in the backend's precision."""
+    return 0.1 if backend.direction_dtype(torch.float32) == torch.bfloat16 else 0.02
+
+
+def _oracle(rule: Rule, g: Tensor) -> tuple[Callable[[Tensor], Tensor], float]:
+    """gradK at the first step, and bn."""
+    if rule.direction == "adamw":
+        return lambda m: reference.adamw(m, g * 0, g, 1, BETA, BETA, EPS)[0], 1.0
+    steps = schedules.resolve(rule.schedule).steps
+    directions: dict[object, Callable[[Tensor], Tensor]] = {
+        "identity": torch.clone,
+        "sign": torch.sign,
+        "row_norm": reference.row_norm,
+        "msign": lambda m: reference.newton_schulz(m, steps),
+    }
+    for name in ("clip", "tanh", "soft_sign"):
+        directions[name] = functools.partial(getattr(reference, name), threshold=THRESHOLD)
+    grad_k = rule.direction if callable(rule.direction) else directions[rule.direction]
+    return grad_k, BETA
+
+
+@functools.cache
+def _case(rule: Rule, shape: tuple[int, int]) -> tuple[Tensor, Tensor, Tensor]:
+    """A weight, its gradient and the oracle's new weight. torch's random state is left alone."""
+    generator = torch.Generator().manual_seed(0)
+    weight, grad = torch.randn(2, *shape, generator=generator, dtype=torch.float32, device="cpu")
+    grad_k, bn = _oracle(rule, grad)
+    options = {"lr": LR, "bp": BETA, "bn": bn, "weight_decay": DECAY}
+    weight = weight / 16
+    return weight, grad, reference.step(weight, grad * 0, grad, grad_k=grad_k, **options)[0]
+
+
+def error(backend: Backend, rule: Rule, shape: tuple[int, int] = (136, 40)) -> float:
+    """The relative error of one step's change to a weight."""
+    before, grad, expected = _case(rule, shape)
+    weight, device = before.to(backend.device, copy=True), backend.device
+    layout = layout_of(weight, rule)
+    arrays: dict[str, Tensor] = {}
+    state.conform(arrays, state.specs(weight, rule, layout), device)
+    held = {role: [arrays.get(key)] for role, key in state.KEYS.items()}
+    tensors = Tensors(Columns.of(weight=[weight], grad=[grad.to(device)], **held))
+    old_share = BETA * _oracle(rule, grad)[1]
+    groups = [Coefficients.of(LR, DECAY, BETA, old_share, False, EPS, THRESHOLD, BETA)]
+    table = CoefficientTable(device, 1)
+    table.update(groups)
+    plan = Plan([Slot(0, 0, rule, layout, backend)], tensors.columns, DEFAULT_WORKSPACE_BYTES)
+    plan.run(tensors, tensors, {device: Context(groups, table.tensor)})
+    return float((weight.cpu() - expected).norm() / (expected - before).norm())
+
+
+def require(backends: Iterable[Backend]) -> None:
+    """Checks each backend's kernels once, before they first touch a user's tensors."""
+    for backend in backends:
+        if backend in _passed or not isinstance(backend, CudaBackend):
+            continue
+        if backend.runtime.capturing(backend.device):
+            continue
+        checks: list[tuple[str, Backend, Rule]] = [("sign", backend, Rule("sign"))]
+        for name in map(tiles.name, backend.product_kernels):
+            tile = CudaBackend.create(backend.runtime, backend.device, name)
+            checks.append((name, tile, Rule("msign")))
+        for name, checked, rule in checks:
+            found = error(checked, rule)
+            if not found <= tolerance(backend):
+                raise RuntimeError(
+                    f"lionk_cuda's {name} kernel is wrong on {backend.device}: its relative error "
+                    f'is {found:.3g}. Nothing has been written. Pass backend="torch" to go on, '
+                    "and report the output of `python -m lionk_cuda doctor`."
+                )
+        _passed.add(backend)

@@ -1,0 +1,34 @@
+"""One parameter as a plan sees it."""
+
+from dataclasses import dataclass
+
+from . import schedules
+from .backends import Backend
+from .layout import Layout
+from .rule import Rule
+from .tensors import Item, Run
+
+
+@dataclass(frozen=True)
+class Slot:
+    index: int  # in the step's columns
+    group: int
+    rule: Rule
+    layout: Layout
+    backend: Backend
+
+    @property
+    def kind(self) -> str:
+        direction = self.rule.direction
+        if not isinstance(direction, str):
+            return "callable"
+        return "normuon" if direction == "msign" and self.rule.normuon else direction
+
+    def item(self) -> Item:
+        layout = self.layout
+        inner = layout.rows if layout.column_major else 1
+        return Item(self.index, self.group, layout.scale(), layout.cols, inner)
+
+    def runs(self) -> list[Run]:
+        schedule = schedules.resolve(self.rule.schedule)
+        return [Run(self.index, self.group, schedule, part) for part in self.layout.matrices()]

@@ -1,0 +1,191 @@
+"""Takes a step: gathers the tensors, keeps the plan while they look the same, and runs it."""
+
+import contextlib
+import itertools
+from collections.abc import Iterator, MutableMapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from . import backends, selfcheck, state
+from .backends import CudaBackend, runtime
+from .backends.coefficient_table import CoefficientTable
+from .layout import Layout, layout_of
+from .plan import Plan
+from .rule import KERNEL_DTYPES, Coefficients, Rule
+from .slots import Slot
+from .tensors import Columns, Context, Tensors
+
+States = MutableMapping[Tensor, dict[str, Tensor]]
+_NO_STATE: dict[str, Tensor] = {}
+
+
+class Group(NamedTuple):
+    params: list[Tensor]
+    names: Sequence[str] | None
+    rule: Rule
+    coefficients: Coefficients
+    capturable: bool
+
+    @contextlib.contextmanager
+    def naming(self, group_index: int, index: int) -> Iterator[None]:
+        """Puts the parameter's name before the message of an error."""
+        try:
+            yield
+        except (ValueError, TypeError, RuntimeError) as error:
+            if type(error) not in (ValueError, TypeError, RuntimeError):
+                raise
+            name = repr(self.names[index]) if self.names else f"{index} of group {group_index}"
+            if not torch.nn.parameter.is_lazy(self.params[index]):
+                name += f", of shape {tuple(self.params[index].shape)}"
+            raise type(error)(f"parameter {name}: {error}") from None
+
+
+def examine(weight: Tensor, rule: Rule) -> tuple[Layout, dict[str, state.Spec]]:
+    """Checks a weight against its rule, and returns its layout and the state it needs."""
+    state.check_tensor(weight, "it")
+    layout = layout_of(weight, rule)
+    return layout, state.specs(weight, rule, layout)
+
+
+def _gather(groups: Sequence[Group], states: States) -> Tensors:
+    weights = list(itertools.chain.from_iterable(group.params for group in groups))
+    held = [states.get(weight, _NO_STATE) for weight in weights]
+    by_role = {role: [entry.get(key) for entry in held] for role, key in state.KEYS.items()}
+    return Tensors(Columns.of(weight=weights, grad=[w.grad for w in weights], **by_role))
+
+
+def _describe(tensor: Tensor | None) -> object:
+    if tensor is None or tensor.layout != torch.strided:
+        return tensor is None
+    return type(tensor), tensor.dtype, tensor.device, tensor.shape, tensor.stride()
+
+
+class Stepper:
+    def __init__(self, workspace_bytes: int, skip_nonfinite: bool) -> None:
+        self.workspace_bytes, self.skip_nonfinite = workspace_bytes, skip_nonfinite
+        self.skipped = torch.zeros((), dtype=torch.int64, device="cpu")
+        self._plan: Plan | None = None
+        self._key: object = None
+        self._reader: CudaBackend | None = None
+        self._tables: dict[torch.device, CoefficientTable] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_plan": None, "_key": None, "_reader": None, "_tables": {}}
+
+    def step(
+        self, groups: Sequence[Group], states: States, grad_scale: Any, found_inf: Any
+    ) -> None:
+        tensors = _gather(groups, states)
+        if self._plan is None or self._key != self._key_of(groups, tensors):
+            slots = self._admit(groups, states, tensors.columns)
+            tensors = _gather(groups, states)
+            self._plan = Plan(slots, tensors.columns, self.workspace_bytes)
+            self._reader = next(
+                (b for b in self._plan.backends if isinstance(b, CudaBackend)), None
+            )
+            self._key = self._key_of(groups, tensors)
+        plan = self._plan
+
+        contexts = {device: self._context(plan, groups, device) for device in plan.devices}
+        selfcheck.require(plan.backends)
+        staged = plan.stage(tensors)
+        for device, context in contexts.items():
+            context.grad_scale = _scalar_on(device, grad_scale)
+            context.found_inf = _scalar_on(device, found_inf)
+        if self.skip_nonfinite and contexts:
+            self._find_nonfinite(plan, staged, contexts)
+        plan.run(tensors, staged, contexts)
+
+    def upload(self, groups: Sequence[Group]) -> None:
+        """Hands changed coefficients to graphs that are replayed without a call to `step`."""
+        for device, table in self._tables.items():
+            if len(table.tensor) == len(groups):
+                coefficients = [group.coefficients for group in groups]
+                table.update(coefficients, runtime.current.capturing(device))
+
+    def _key_of(self, groups: Sequence[Group], tensors: Tensors) -> object:
+        """All that the plan depends on. The compiled reader is the faster one."""
+        rules = [(group.rule, len(group.params)) for group in groups]
+        if self._reader is not None:
+            return rules, self._reader.snapshot(tensors).signature()
+        return rules, [list(map(_describe, column)) for column in tensors.columns]
+
+    def _admit(self, groups: Sequence[Group], states: States, columns: Columns) -> list[Slot]:
+        """Checks every parameter that has a gradient, and only then touches their state."""
+        slots, needs = [], []
+        positions = itertools.count()
+        for group_index, group in enumerate(groups):
+            rule = group.rule
+            rule.check()
+            for index, weight in enumerate(group.params):
+                position = next(positions)
+                if (grad := columns.grad[position]) is None:
+                    continue
+                with group.naming(group_index, index):
+                    layout, specs = examine(weight, rule)
+                    _check_gradient(grad, weight)
+                    state.check_shapes(states.get(weight, _NO_STATE), specs)
+                    backend = backends.select(weight, rule.backend, rule.kernel)
+                slots.append(Slot(position, group_index, rule, layout, backend))
+                needs.append((weight, specs))
+        for weight, specs in needs:
+            state.conform(states[weight], specs, weight.device)
+        return slots
+
+    def _context(self, plan: Plan, groups: Sequence[Group], device: torch.device) -> Context:
+        coefficients = [group.coefficients for group in groups]
+        on_kernels = [isinstance(b, CudaBackend) for b in plan.backends if b.device == device]
+        capturing = runtime.current.capturing(device)
+        if capturing and not all(group.capturable for group in groups):
+            raise RuntimeError(
+                "capturing step() in a CUDA graph needs capturable=True in every group: "
+                "without it, the graph would not follow a learning-rate schedule"
+            )
+        if capturing and not all(on_kernels):
+            raise RuntimeError("a CUDA graph cannot capture a step on the torch backend")
+        if not any(on_kernels):
+            return Context(coefficients)
+        table = self._tables.get(device)
+        if table is None or len(table.tensor) != len(groups):
+            if capturing:
+                raise RuntimeError("take one step() before capturing it in a CUDA graph")
+            table = self._tables[device] = CoefficientTable(device, len(groups))
+        table.update(coefficients, capturing)
+        return Context(coefficients, table.tensor)
+
+    def _find_nonfinite(
+        self, plan: Plan, staged: Tensors, contexts: dict[torch.device, Context]
+    ) -> None:
+        """One gradient that is not finite, on any device, stops the step on all of them."""
+        flags = []
+        for device, context in contexts.items():
+            given = context.found_inf
+            blank = torch.zeros((), dtype=torch.float32, device=device)
+            context.found_inf = blank if given is None else blank.add_(given)
+            flags.append(context.found_inf)
+        plan.scan(staged, contexts)
+        for flag in flags[1:]:
+            flags[0].add_(flag.to(flags[0].device))
+        for flag in flags[1:]:
+            flag.copy_(flags[0])
+        self.skipped = self.skipped.to(flags[0].device).add_(flags[0] != 0)
+
+
+def _scalar_on(device: torch.device, value: Any) -> Tensor | None:
+    """GradScaler gives a tensor, None, or the number 0."""
+    if not isinstance(value, Tensor):
+        return torch.full((), value, dtype=torch.float32, device=device) if value else None
+    return value.to(device, torch.float32).reshape(())
+
+
+def _check_gradient(grad: Tensor, weight: Tensor) -> None:
+    state.check_tensor(grad, "its gradient")
+    if grad.shape != weight.shape or grad.device != weight.device:
+        raise ValueError(
+            f"its gradient has shape {tuple(grad.shape)} on {grad.device}, and it is on "
+            f"{weight.device}: set the gradient to None after replacing a weight's data"
+        )
+    if weight.dtype in KERNEL_DTYPES and grad.dtype not in KERNEL_DTYPES:
+        raise TypeError(f"it is {weight.dtype} and its gradient {grad.dtype}: cast the gradient")

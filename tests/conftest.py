@@ -1,0 +1,77 @@
+"""One list of cases serves every backend: a test takes `target` or `product_target`."""
+
+import contextlib
+from dataclasses import dataclass
+
+import pytest
+import torch
+
+from emulated import emulated
+from lionk_cuda.backends import torch_backend
+
+HAS_GPU = torch.cuda.is_available() and torch.cuda.get_device_capability() >= (8, 0)
+HAS_HOPPER = HAS_GPU and torch.cuda.get_device_capability() == (9, 0)
+torch.set_num_threads(1)
+
+
+@dataclass
+class Target:
+    name: str
+    device: str
+    options: dict  # for an optimizer or msign
+
+    @property
+    def msign_tolerance(self):
+        """Relative, on a full-rank input. torch's bf16 iteration errs by 0.01 to 0.03."""
+        return 1e-4 if self.name == "torch" else 8e-3
+
+    def parameter(self, values):
+        return torch.nn.Parameter(values.detach().to(self.device, copy=True))
+
+
+def _on_gpu(name, available=HAS_GPU):
+    return pytest.param(
+        name, marks=[pytest.mark.gpu, pytest.mark.skipif(not available, reason=name)]
+    )
+
+
+@contextlib.contextmanager
+def _entered(name):
+    place, _, kernel = name.partition("-")
+    options = {"backend": "cuda", "kernel": kernel} if kernel else {"backend": "torch"}
+    with emulated() if place == "emulator" else contextlib.nullcontext():
+        yield Target(name, "cuda" if place == "gpu" else "cpu", options)
+
+
+@pytest.fixture(params=["torch", "emulator-mma", _on_gpu("gpu-mma")])
+def target(request):
+    """Each backend."""
+    with _entered(request.param) as entered:
+        yield entered
+
+
+@pytest.fixture(
+    params=[
+        "torch",
+        "emulator-mma",
+        "emulator-wgmma",
+        _on_gpu("gpu-mma"),
+        _on_gpu("gpu-wgmma", HAS_HOPPER),
+    ]
+)
+def product_target(request):
+    """Each backend, and each product kernel."""
+    with _entered(request.param) as entered:
+        yield entered
+
+
+@pytest.fixture(params=[_on_gpu("gpu-mma"), _on_gpu("gpu-wgmma", HAS_HOPPER)])
+def gpu_target(request):
+    with _entered(request.param) as entered:
+        yield entered
+
+
+@pytest.fixture(autouse=True)
+def _same_on_every_machine(monkeypatch):
+    torch.manual_seed(0)
+    monkeypatch.setattr(torch_backend, "cpu_iteration_dtype", lambda: torch.float32)
