@@ -14,6 +14,7 @@ from .chunks import DEFAULT_WORKSPACE_BYTES
 from .groups import number
 from .rule import Coefficients, Rule
 from .stepper import Group, Stepper, examine
+from .summary import summary
 
 _rule_options = operator.itemgetter(*Rule._fields)
 
@@ -167,6 +168,10 @@ class LionK(Optimizer):
         for weight, specs in needs:
             state.conform(self.state[weight], specs, weight.device)
         self.param_groups.append(self._watched(group))
+
+    def summary(self) -> str:
+        """A table of each parameter's rule, matrices, shape scale and state memory."""
+        return summary([self._read(group) for group in self.param_groups], self.state)
 
     def _watched(self, group: dict[str, Any]) -> dict[str, Any]:
         return groups.WatchedGroup(group, self._upload) if group["capturable"] else group
