@@ -119,6 +119,8 @@ class LionK(Optimizer):
         rule = self._rule(group)
         adamw = rule.direction == "adamw"
         eps, threshold, beta2 = group["eps"], group["threshold"], group["beta2"]
+        if group["cautious"] not in (True, False):
+            raise ValueError(f"cautious must be True or False; got {group['cautious']!r}")
         if threshold is None and rule.direction == "soft_sign":
             raise ValueError("direction='soft_sign' needs a threshold on the scale of the gradient")
         if threshold == 0 and rule.direction in ("clip", "tanh"):
