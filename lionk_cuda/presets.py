@@ -2,9 +2,10 @@
 
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim.optimizer import ParamsT
 
+from . import routing
 from .groups import number
 from .optimizer import LionK
 from .rule import Rule
@@ -80,6 +81,42 @@ class Muon(LionK):
             "nesterov_beta": None,
         }
         self._set_up(params, own, **options)
+
+    @classmethod
+    def for_model(
+        cls,
+        model: nn.Module,
+        lr: float | Tensor,
+        weight_decay: float | Tensor = 0.1,
+        *,
+        rest: str = "adamw",
+        rest_lr: float | Tensor | None = None,
+        betas: tuple[float, float] | None = None,
+        adamw_eps: float = 1e-8,
+        overrides: routing.Overrides | None = None,
+        adjust_lr_fn: str = "match_rms_adamw",
+        **options: Any,
+    ) -> "Muon":
+        """One optimizer for a whole model: msign for hidden matrices, and AdamW for the rest.
+
+        `lr` and `weight_decay` mean what they do for AdamW. Biases, gains and positional tables
+        get no decay. `summary()` shows the routing.
+
+        Args:
+            rest: "adamw" or "lion", for what is no hidden matrix.
+            rest_lr: the lr of the rest. By default AdamW takes `lr`, and Lion a fifth of it with
+                five times the decay.
+            betas: those of the rest. By default (0.9, 0.95) for AdamW and (0.9, 0.99) for Lion.
+            adamw_eps: AdamW's eps.
+            overrides: maps patterns of parameter names, such as "*.qkv.weight", to a direction
+                ("msign", "adamw", "lion", ...) or to a dict of group options.
+            **options: those of `Muon`. `momentum`, `nesterov` and `eps` are msign's.
+        """
+        if own := options.keys() & {"direction", *routing.GEOMETRY}:
+            raise TypeError(f"for_model sets {min(own)!r} for each parameter: use overrides")
+        elementwise = routing.elementwise_options(lr, weight_decay, rest, rest_lr, betas, adamw_eps)
+        groups = routing.route(model, rest, elementwise, {} if overrides is None else overrides)
+        return cls(groups, lr, weight_decay, adjust_lr_fn=adjust_lr_fn, **options)
 
     def _rule(self, group: dict[str, Any]) -> Rule:
         rule = super()._rule(group)
