@@ -1,0 +1,135 @@
+"""Times whole optimizer steps, and msign alone, beside every installed peer."""
+
+import argparse
+import dataclasses
+import gc
+import itertools
+import json
+import sys
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from lionk_cuda.backends import CudaBackend, runtime
+from lionk_cuda.rule import Rule
+
+from . import contenders, floors, machine, report, sweep, workloads
+from .case import Case
+from .compare import Row, compare
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
+
+
+def parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
+    add, switch = parser.add_argument, argparse.BooleanOptionalAction
+    names = list(workloads.named())
+    add("--suites", nargs="+", choices=contenders.SUITES, default=contenders.SUITES)
+    add(
+        "--workloads",
+        nargs="+",
+        default=names,
+        help=f"{', '.join(names)}, or shapes of your own such as 12x768x3072,1000x50",
+    )
+    add("--seed", type=int, default=0, help="draws the odd shapes")
+    add("--dtypes", nargs="+", choices=DTYPES, default=list(DTYPES))
+    add("--peers", nargs="*", metavar="TEXT", help="only the peers with one of these in their name")
+    add("--kernels", nargs="+", help="such as wgmma or mma:128x128 (default: each family)")
+    add("--compile", action=switch, help="run the peers that use torch.compile (default: on a GPU)")
+    add("--launches", action=switch, default=True, help="count launches with the GPU's profiler")
+    add("--device", choices=("cpu", "cuda"), default=machine.default_device().type)
+    add("--full", action="store_true", help="do not reduce the workloads on a CPU")
+    add("--rounds", type=int, default=7, help="samples of each row")
+    add("--minutes", type=float, default=float("inf"), help="start no case after this long")
+    add("--sweep", action="store_true", help="time each tile instead, and fit its costs")
+    add("--out", type=Path, default=Path("results"), help="the folder for the JSON and the chart")
+    options = parser.parse_args(argv)
+
+    gpu = options.device == "cuda"
+    try:
+        options.workloads = [workloads.parse(text, options.seed) for text in options.workloads]
+        for kernel in options.kernels or []:
+            Rule("msign", kernel=kernel).check()
+    except ValueError as error:
+        parser.error(str(error))
+    if options.rounds < 2:
+        parser.error("--rounds must be 2 or more, to give a spread")
+    if gpu and not torch.cuda.is_available():
+        parser.error("torch sees no GPU")
+    if not gpu and (options.sweep or options.kernels):
+        parser.error("--sweep and --kernels need a GPU")
+    options.device = machine.default_device() if gpu else torch.device("cpu")
+    options.compile = gpu if options.compile is None else options.compile
+    return options
+
+
+def _families(device: torch.device) -> list[str]:
+    if runtime.current.obstacle(device):
+        return ["auto"]
+    return list(
+        dict.fromkeys(k.family for k in CudaBackend.usable_kernels(runtime.current, device))
+    )
+
+
+def _run_case(case: Case, options: argparse.Namespace, ceilings: floors.Ceilings) -> list[Row]:
+    device, wanted = options.device, options.peers
+    peers = [
+        peer
+        for peer in contenders.peers(case.suite, device)
+        if wanted is None or any(text in peer.name for text in wanted)
+    ]
+    ours = contenders.ours(case.suite, case.dtype, options.kernels or _families(device))
+    launches = options.launches and device.type == "cuda"
+    # A compiled peer gets a graph for each shape: its fastest form, however many shapes there are.
+    with torch._dynamo.config.patch(recompile_limit=256, automatic_dynamic_shapes=False):
+        return compare(case, [*peers, *ours], ceilings, options.rounds, options.compile, launches)
+
+
+def _save(run: dict[str, Any], path: Path) -> None:
+    path.write_text(json.dumps(run, indent=1, default=dataclasses.asdict) + "\n")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Fails if one of our own rows is wrong or raises."""
+    options, start = parse(argv), time.monotonic()
+    device = options.device
+    options.out.mkdir(parents=True, exist_ok=True)
+    ceilings = floors.measure(device)
+    run: dict[str, Any] = {"machine": machine.describe(device), "ceilings": ceilings._asdict()}
+    print(report.describe(run), end="\n\n")
+    if options.sweep:
+        run["products"] = products = sweep.measure(device, options.kernels or _families(device))
+        _save(run, options.out / "sweep.json")
+        print(sweep.tables(products, torch.cuda.get_device_properties(device).clock_rate * 1e3))
+        return 0
+
+    rows: list[Row] = []
+    run.update(shapes={}, rows=rows)
+    cases = list(itertools.product(options.suites, options.dtypes, options.workloads))
+    for done, (suite, dtype, workload) in enumerate(cases):
+        if done and time.monotonic() - start > 60 * options.minutes:
+            print(f"Out of time: {len(cases) - done} of {len(cases)} cases were not run.\n")
+            break
+        if device.type == "cpu" and not options.full:
+            workload = workload.reduced(suite in contenders.WITH_PRODUCTS)
+        found = _run_case(Case(suite, workload, DTYPES[dtype], device), options, ceilings)
+        print(report.details(found), end="\n\n", flush=True)
+        rows += found
+        run["shapes"][f"{suite} {workload.name}"] = f"{workload.layers} x {workload.layer}"
+        _save(run, options.out / "bench.json")  # a run that is cut short keeps what it has
+        torch.compiler.reset()
+        gc.collect()
+        torch.cuda.empty_cache()
+
+    print(report.describe(run), report.summary(rows), sep="\n\n")
+    report.chart(rows, report.describe(run), options.out / "bench.png")
+    run["ceilings_afterwards"] = floors.measure(device)._asdict()
+    _save(run, options.out / "bench.json")
+    return int(any(row.ours and row.status != "ok" for row in rows))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

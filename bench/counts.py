@@ -1,0 +1,146 @@
+"""Counts a Muon step's launches, bytes and FLOPs on an H100 from its launch plan, with no GPU."""
+
+import argparse
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from lionk_cuda.backends import CudaBackend, runtime
+from lionk_cuda.backends.launches import PANEL, LaunchPlan, ProblemPlan
+from lionk_cuda.chunks import DEFAULT_WORKSPACE_BYTES
+from lionk_cuda.layout import layout_of
+from lionk_cuda.rule import Rule
+from lionk_cuda.slots import Slot
+from lionk_cuda.tensors import Run
+
+from . import floors, workloads
+from .report import markdown
+
+H100: dict[str, Any] = {"capability": (9, 0), "multiprocessors": 132, "shared_bytes": 227 * 1024}
+H100_CEILINGS = floors.Ceilings(flops=798e12, bandwidth=3.0e12, launch_seconds=0.0)
+STAGING_LAUNCHES = 2  # stage_momentum and normalize
+# For each fp32 weight: the gradient is read, and the momentum and the weight are read and written.
+STEP_BYTES = 4 + 2 * 4 + 2 * 4
+
+
+class DescribedH100(runtime.Runtime):
+    def describe(self, device: torch.device) -> dict[str, Any]:
+        return H100
+
+
+class Counts(NamedTuple):
+    chunks: int
+    launches: int
+    least_bytes: int  # outside the products
+    most_bytes: int  # if `normalize` rewrites every panel
+    operand_bytes: int  # the products' own, with each operand counted once a product
+    flops: int  # of whole tiles, so with padding and both halves of the diagonal ones
+    workspace_bytes: int
+
+
+def runs_of(backend: CudaBackend, shapes: Sequence[Sequence[int]]) -> list[Run]:
+    rule = Rule("msign", "jordan", matrix="batch")
+    layouts = (layout_of(torch.empty(shape, device="meta"), rule) for shape in shapes)
+    slots = (Slot(index, 0, rule, layout, backend) for index, layout in enumerate(layouts))
+    return [run for slot in slots for run in slot.runs()]
+
+
+def tiles_of(backend: CudaBackend, launch: LaunchPlan, p: ProblemPlan) -> int:
+    tile = launch.kernel.tile_m, launch.kernel.tile_n
+    return p.matrices * backend.runtime.native.count_tiles(p.m, p.n, p.symmetric, *tile)
+
+
+def _operand_bytes(launch: LaunchPlan, p: ProblemPlan) -> int:
+    read = {p.a: p.m * p.k, p.b: p.k * p.n, **{address: p.m * p.n for address, _ in p.terms}}
+    written = 0 if launch.last else p.m * p.n
+    partial_sums = 2 * 4 * p.splits * p.m * p.n if p.splits > 1 else 0
+    return p.matrices * (2 * (sum(read.values()) + written) + partial_sums)
+
+
+def count(
+    backend: CudaBackend,
+    workload: workloads.Workload,
+    workspace_bytes: int = DEFAULT_WORKSPACE_BYTES,
+) -> Counts:
+    """Leaves out the panels' sums of squares, which are 8 bytes for 4,096 weights."""
+    plans = backend.plan(runs_of(backend, workload.shapes), workspace_bytes)
+    launches = [launch for plan in plans for launch in plan.launches]
+    problems = [(launch, p) for launch in launches for p in launch.problems]
+    split_sums = sum(any(p.splits > 1 for p in launch.problems) for launch in launches)
+    runs = [run for plan in plans for run in plan.runs]
+    stepped = STEP_BYTES * sum(run.matrices * run.rows * run.cols for run in runs)
+    panels = sum(run.matrices * -(-run.rows // PANEL) * -(-run.cols // PANEL) for run in runs)
+    staged = 2 * PANEL**2 * panels
+    return Counts(
+        chunks=len(plans),
+        launches=STAGING_LAUNCHES * len(plans) + len(launches) + split_sums,
+        least_bytes=stepped + staged,
+        most_bytes=stepped + 3 * staged,
+        operand_bytes=sum(_operand_bytes(launch, p) for launch, p in problems),
+        flops=sum(
+            2 * tiles_of(backend, launch, p) * launch.kernel.tile_m * launch.kernel.tile_n * p.k
+            for launch, p in problems
+        ),
+        workspace_bytes=max(plan.workspace_bytes for plan in plans),
+    )
+
+
+def tables(backend: CudaBackend, chosen: Sequence[workloads.Workload]) -> str:
+    counted, bounds = [], []
+    for workload in chosen:
+        found, weights = count(backend, workload), workload.weights
+        least = floors.least_flops(workload.shapes)
+        counted.append(
+            [
+                workload.name,
+                len(workload.shapes),
+                found.chunks,
+                found.launches,
+                f"{found.least_bytes / weights:.1f} to {found.most_bytes / weights:.1f}",
+                f"{found.operand_bytes / weights:.0f}",
+                f"{found.flops / 1e9:,.0f}",
+                f"{found.flops / least:.2f}",
+                f"{found.workspace_bytes / 2**20:,.0f}",
+            ]
+        )
+        moved = floors.least_bytes(weights, 4, 4 * weights, "muon")
+        planned, uncached = found.least_bytes, found.least_bytes + found.operand_bytes
+        pairs = (least, 0), (0, moved), (least, moved), (found.flops, planned), (0, uncached)
+        times = (floors.seconds(*pair, H100_CEILINGS) for pair in pairs)
+        bounds.append([workload.name, *(f"{1e3 * seconds:.2f}" for seconds in times)])
+    sizes = [
+        "Bytes a weight",
+        "Operand bytes a weight",
+        "GFLOP",
+        "Over (6r+14)n^3",
+        "Workspace MiB",
+    ]
+    return "\n\n".join(
+        [
+            f"Counted, on the {backend.kernel} kernel:",
+            markdown(["Workload", "Matrices", "Chunks", "Launches", *sizes], counted),
+            f"Bounds in ms, at {H100_CEILINGS.flops / 1e12:.0f} TFLOP/s and "
+            f"{H100_CEILINGS.bandwidth / 1e12:.1f} TB/s:",
+            markdown(
+                ["Workload", "Products", "Memory", "Floor", "As planned", "With no cache"], bounds
+            ),
+        ]
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m bench.counts", description=__doc__)
+    parser.add_argument("--workloads", nargs="+", default=list(workloads.named()))
+    parser.add_argument("--kernel", default="wgmma", help="a family or a tile (default: wgmma)")
+    options = parser.parse_args()
+    try:
+        chosen = [workloads.parse(text) for text in options.workloads]
+        backend = CudaBackend.create(DescribedH100(), torch.device("cuda:0"), options.kernel)
+    except (ValueError, RuntimeError) as error:
+        parser.error(str(error))
+    print(tables(backend, chosen))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,101 @@
+"""Measures how long a steady step() keeps the host busy, for 30, 300 and 3,000 parameters."""
+
+import argparse
+import contextlib
+import functools
+import statistics
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+
+import lionk_cuda
+from lionk_cuda import selfcheck
+from lionk_cuda.backends import CudaBackend, runtime
+
+from . import machine, meters
+from .counts import H100
+from .report import markdown
+
+SIZES = (30, 300, 3000)
+LAYER = ((768, 256), (256, 256), (256, 1024))
+STEPS = 101
+
+
+@contextlib.contextmanager
+def dry_h100() -> Iterator[Any]:
+    """CPU tensors take the real launch code as far as the driver. No kernel runs."""
+    with mock.patch.object(sys, "path", [str(Path(__file__).parents[1] / "tests"), *sys.path]):
+        from emulated import emulated
+    with emulated(dry=True, **H100) as current, mock.patch.object(selfcheck, "require", id):
+        yield current
+
+
+def stand_in(
+    build: Callable[..., Any], shapes: Sequence[tuple[int, int]], device: torch.device
+) -> Any:
+    """An optimizer whose tensors share one block of memory, so its results mean nothing."""
+    block = torch.empty(max(rows * cols for rows, cols in shapes), device=device)
+
+    def array(shape: tuple[int, int]) -> torch.Tensor:
+        return block.new_empty(0).set_(block.untyped_storage(), 0, shape, (shape[1], 1))
+
+    optimizer = build([array(shape) for shape in shapes])
+    for weight, shape in zip(optimizer.param_groups[0]["params"], shapes, strict=True):
+        weight.grad = array(shape)
+        optimizer.state[weight]["momentum_buffer"] = array(shape)
+        if optimizer.defaults["direction"] == "adamw":
+            optimizer.state[weight]["variance"] = array(shape)
+    return optimizer
+
+
+def host_seconds(optimizer: Any, device: torch.device) -> float:
+    """The median, with an idle device and a new learning rate at each step."""
+    now = time.perf_counter if device.type == "cuda" else time.thread_time
+    samples = []
+    for _ in range(STEPS):
+        optimizer.param_groups[0]["lr"] *= 0.999
+        meters.wait(device)
+        start = now()
+        optimizer.step()
+        samples.append(now() - start)
+    return statistics.median(samples)
+
+
+def table(device: torch.device, sizes: Sequence[int] = SIZES) -> str:
+    usable = CudaBackend.usable_kernels(runtime.current, device)
+    builds: dict[str, Callable[..., Any]] = {
+        "Lion": lionk_cuda.Lion,
+        "AdamW rule": functools.partial(lionk_cuda.LionK, lr=1e-3, direction="adamw"),
+        **{
+            f"Muon, {k.family}": functools.partial(lionk_cuda.Muon, kernel=k.family) for k in usable
+        },
+    }
+    lines = []
+    for name, build in builds.items():
+        shapes = ([LAYER[i % len(LAYER)] for i in range(size)] for size in sizes)
+        times = (host_seconds(stand_in(build, each, device), device) for each in shapes)
+        lines.append([name, *(f"{1e3 * seconds:.3f}" for seconds in times)])
+    return markdown(["Host ms a step", *(f"{size:,} parameters" for size in sizes)], lines)
+
+
+def main() -> None:
+    argparse.ArgumentParser(prog="python -m bench.host", description=__doc__).parse_args()
+    device = machine.default_device()
+    gpu = device.type == "cuda"
+    place = (
+        f"launching on {torch.cuda.get_device_name(device)}"
+        if gpu
+        else "through the emulator's dry mode, which leaves out the driver's cost of each launch"
+    )
+    print(f"{machine.processor()}, torch {torch.__version__}, {place}.\n")
+    with contextlib.nullcontext() if gpu else dry_h100():
+        print(table(device))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,98 @@
+"""Measures the time, launches and memory of a call."""
+
+import itertools
+import math
+import os
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch.autograd import DeviceType
+from torch.profiler import ProfilerActivity, profile
+
+Call = Callable[[], object]
+SAMPLE_SECONDS = 0.03
+os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler prints each start and stop
+
+
+def wait(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+
+
+def clock(device: torch.device) -> Callable[[], float]:
+    """One thread's CPU time is less disturbed by other processes than the wall's."""
+    alone = device.type == "cpu" and torch.get_num_threads() == 1
+    return time.process_time if alone else time.perf_counter
+
+
+def seconds(call: Call, device: torch.device, repeats: int = 1) -> float:
+    """Per call, back to back. Whichever of host and device is slower sets it."""
+    now = clock(device)
+    wait(device)
+    start = now()
+    for _ in range(repeats):
+        call()
+    wait(device)
+    return (now() - start) / repeats
+
+
+def repeats_for(call: Call, device: torch.device) -> int:
+    return math.ceil(SAMPLE_SECONDS / max(seconds(call, device), 1e-5))
+
+
+def best_seconds(call: Call, device: torch.device) -> float:
+    call()
+    repeats = repeats_for(call, device)
+    return min(seconds(call, device, repeats) for _ in range(3))
+
+
+def spread(samples: Sequence[float]) -> float:
+    """The interquartile range over the median."""
+    low, middle, high = statistics.quantiles(samples, method="inclusive")
+    return (high - low) / middle
+
+
+class Launch(NamedTuple):
+    name: str
+    seconds: float
+
+
+def launches(call: Call, device: torch.device) -> list[Launch]:
+    """The kernels, copies and fills that a GPU runs for the call, in order."""
+    wait(device)
+    with profile(activities=[ProfilerActivity.CUDA]) as profiler:
+        call()
+        wait(device)
+    assert profiler.profiler is not None
+    return [
+        Launch(event.name(), event.duration_ns() / 1e9)
+        for event in sorted(profiler.profiler.kineto_results.events(), key=lambda e: e.start_ns())
+        if event.device_type() == DeviceType.CUDA and not event.is_user_annotation()
+    ]
+
+
+def graph_pool_bytes(device: torch.device) -> int:
+    """What CUDA graphs keep for their temporaries. torch does not count it as allocated."""
+    return sum(
+        segment["total_size"] - segment["allocated_size"]
+        for segment in (torch.cuda.memory_snapshot() if device.type == "cuda" else [])
+        if any(segment["segment_pool_id"])
+    )
+
+
+def peak_bytes(call: Call, device: torch.device) -> int:
+    """The most that the call has allocated at one time."""
+    if device.type == "cuda":
+        before = torch.cuda.memory_allocated(device)
+        torch.cuda.reset_peak_memory_stats(device)
+        call()
+        return torch.cuda.max_memory_allocated(device) - before
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+        call()
+    assert profiler.profiler is not None
+    events = profiler.profiler.kineto_results.events()
+    changes = sorted((e.start_ns(), e.nbytes()) for e in events if e.name() == "[memory]")
+    return max(itertools.accumulate((change for _, change in changes), initial=0))
