@@ -87,6 +87,42 @@ __global__ __launch_bounds__(kThreads,
   weights.apply(direction);
 }
 
+// What passes between ranks is fp16, in the format of lionk_cuda/backends/packets.py.
+constexpr int kHeader = 8;
+static_assert(kWarpElements == 512, "a warp writes one record");
+
+// Writes u to `direction`, in records that each have a scale. The momentum is left as it is.
+__global__ __launch_bounds__(kThreads) void write_packets(
+    const __grid_constant__ SweepParams params) {
+  const auto [entry, at] = locate(params);
+  const int64_t record = at.index / kWarpElements;
+  if (record * kWarpElements >= entry.size) return;
+  const MomentumRule<kDepth> momentum(params.context, entry.operands, at);
+  const Values<kDepth> u = momentum.advance(/*preview=*/true);
+  float largest = 0.0f;
+#pragma unroll
+  for (float value : u.v) largest = fmaxf(largest, fabsf(value));
+  const uint32_t scale = binade(warp_reduce(largest, Largest{}), -113) - (13 << 23);
+
+  const int64_t header = record * (kHeader + kWarpElements), first = header + kHeader;
+  if (threadIdx.x % 32 == 0) *global<uint32_t>(entry.direction.address() + 2 * header) = scale;
+  store({entry.direction.address(), kF16}, warp_span(first, first + kWarpElements),
+        reciprocal_of_binade(scale) * u);
+}
+
+// Advances the momentum and applies the direction that an owner sent, if its header says so.
+__global__ __launch_bounds__(kThreads,
+                             2) void step_along(const __grid_constant__ SweepParams params) {
+  if (skipped(params.context)) return;
+  const auto [entry, at] = locate(params);
+  if (*global<uint16_t>(entry.direction.address()) == 0) return;
+  const MomentumRule<kDepth> momentum(params.context, entry.operands, at);
+  const WeightRule<kDepth> weights(params.context, entry.operands, at);
+  const auto direction = fetch<kDepth>({entry.direction.address() + 2 * kHeader, kF16}, at);
+  momentum.advance();
+  weights.apply(decode(kF16, direction));
+}
+
 // The whole step for gradK = each row over its norm. A warp reads its row twice: the second time
 // from cache.
 __global__ __launch_bounds__(kThreads,
@@ -158,6 +194,8 @@ const SweepKernel& sweep_kernel(const std::string& name) {
       {"row_norm", {launch_sweep<row_norm_step>, blocks_by_rows}},
       {"momentum", {launch_sweep<momentum_half>, blocks_by_elements}},
       {"update", {launch_sweep<update_half>, blocks_by_elements}},
+      {"write_packets", {launch_sweep<write_packets>, blocks_by_elements}},
+      {"step_along", {launch_sweep<step_along>, blocks_by_elements}},
       {"find_nonfinite", {launch_sweep<find_nonfinite>, blocks_by_elements}},
       {"count_steps", {launch_sweep<count_steps, 1>, one_block}},
   };

@@ -29,6 +29,8 @@ class Backend(Protocol):
         "update": apply the decay and -scale * direction, times variance per neuron if there is one.
         "find_nonfinite": set the context's found_inf if a gradient is not finite.
         "count_steps": add 1 to step.
+        "write_packets": set direction = the packets of -M~ (packets.py), and change nothing else.
+        "step_along": if direction's flag is set, advance the momentum and do as "update" does.
         """
 
     def orthogonalize(self, runs: Sequence[Run], workspace_bytes: int, assign: bool) -> Work:

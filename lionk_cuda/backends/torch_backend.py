@@ -11,7 +11,7 @@ from torch import Tensor
 from .. import chunks, programs
 from ..rule import Coefficients
 from ..tensors import Columns, Context, Item, Run, Tensors, Work
-from . import directions, residual
+from . import directions, packets, residual
 
 # On a CPU, all passes over one piece find it in cache. Elsewhere pieces only bound the temporaries.
 CPU_PIECE, DEVICE_PIECE = 2**17, 2**25
@@ -105,6 +105,9 @@ class TorchBackend:
                 context.found_inf.add_(~torch.stack(extremes).isfinite().all())
             elif step.skipped and kernel != "momentum":
                 return
+            elif kernel in packets.SWEEPS:
+                length = CPU_PIECE if self.device.type == "cpu" else DEVICE_PIECE
+                packets.SWEEPS[kernel](items, columns, step, length)
             elif kernel == "count_steps":
                 torch._foreach_add_([columns.step[item.slot] for item in items], 1.0)
             else:
