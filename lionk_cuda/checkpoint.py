@@ -3,6 +3,7 @@
 torch's own loading is not used: it casts all state to the weight's dtype and checks no shape.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -18,7 +19,13 @@ LOCAL_OPTIONS = ("params", "backend", "kernel", "capturable")
 _VERSION, _SKIPPED = "format_version", "skipped_steps"
 
 
-def export(state_dict: dict[str, Any], skipped_steps: int) -> dict[str, Any]:
+def _as_bytes(residual: Tensor) -> Tensor:
+    return residual.unsqueeze(-1).view(torch.uint8)
+
+
+def export(
+    state_dict: dict[str, Any], skipped_steps: int, with_last_axis: Callable[..., Tensor]
+) -> dict[str, Any]:
     """Finishes torch's packed state dict. Its tensors stay views of the live state."""
     for group in state_dict["param_groups"]:
         group.update({_VERSION: FORMAT_VERSION, _SKIPPED: skipped_steps})
@@ -26,7 +33,7 @@ def export(state_dict: dict[str, Any], skipped_steps: int) -> dict[str, Any]:
             group["direction"] = CALLABLE
     for index, entry in state_dict["state"].items():
         if "residual" in entry:  # neither gloo nor NCCL carries int16
-            as_bytes = entry["residual"].unsqueeze(-1).view(torch.uint8)
+            as_bytes = with_last_axis(_as_bytes, entry["residual"])
             state_dict["state"][index] = {**entry, "residual": as_bytes}
     return state_dict
 
@@ -65,6 +72,12 @@ def saved_state(entry: dict[str, Any], wanted: dict[str, state.Spec]) -> dict[st
         raise ValueError(
             f"its saved state {sorted(entry)} has no momentum_buffer: it is another optimizer's"
         )
+    for key in wanted.keys() & entry.keys():
+        if hasattr(entry[key], "device_mesh"):
+            raise TypeError(
+                f"its saved {key} is a DTensor and it is none: "
+                "load with torch.distributed.checkpoint, or save the full state dict"
+            )
     if (residual := entry.get("residual")) is not None:
         if residual.dtype != torch.uint8 or residual.shape[-1:] != (2,):
             raise ValueError("its saved residual is not pairs of bytes: something has cast it")

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import Optimizer, ParamsT
 
-from . import checkpoint, groups, state
+from . import checkpoint, distributed, groups, state
 from .chunks import DEFAULT_WORKSPACE_BYTES
 from .groups import number
 from .rule import Coefficients, Rule
-from .stepper import Group, Stepper, examine
+from .stepper import Group, Stepper
 from .summary import summary
 
 _rule_options = operator.itemgetter(*Rule._fields)
@@ -38,7 +38,7 @@ class LionK(Optimizer):
 
     Args:
         params: parameters, named parameters or groups. Every option can be set per group, except
-            `skip_nonfinite` and `workspace_bytes`.
+            `skip_nonfinite`, `workspace_bytes` and `process_group`.
         lr: the step size, a number or a tensor of one element.
         momentum: bp.
         nesterov: bn is bp if true, and 1 if false.
@@ -48,6 +48,8 @@ class LionK(Optimizer):
         nesterov_beta: bn, in place of `nesterov`.
         skip_nonfinite: skip the whole step if any gradient holds a NaN or an infinity.
         workspace_bytes: the most memory that msign borrows, unless one matrix needs more.
+        process_group: ranks that hold the same plain tensors, as under DDP, and are to share the
+            msign work. DTensors need none.
         **options: schedule, adjust_lr_fn, eps, threshold, beta2, cautious, normuon, matrix,
             transposed, split, split_dim, momentum_dtype, residual, backend, kernel, capturable.
     """
@@ -82,6 +84,7 @@ class LionK(Optimizer):
         /,
         skip_nonfinite: bool = False,
         workspace_bytes: int = DEFAULT_WORKSPACE_BYTES,
+        process_group: Any = None,
         **options: Any,
     ) -> None:
         defaults = {**OPTIONS, **own}
@@ -90,7 +93,8 @@ class LionK(Optimizer):
                 f"{type(self).__name__} has no option {unknown[0]!r}; it has {sorted(defaults)}"
             )
         workspace_bytes = int(number("workspace_bytes", workspace_bytes))
-        self._stepper = Stepper(workspace_bytes, skip_nonfinite)
+        single = Stepper(workspace_bytes, skip_nonfinite)
+        self._stepper = distributed.stepper_for(single, (), process_group)
         super().__init__(params, {**defaults, **options})
 
     # ---- What a preset overrides: the meaning of its group's keys ----
@@ -163,12 +167,14 @@ class LionK(Optimizer):
         super().add_param_group(param_group)
         group = self.param_groups.pop()
         read, needs = self._read_checked(group), []
+        self._stepper = stepper = distributed.stepper_for(self._stepper, read.params)
         for index, weight in enumerate(read.params):
             if weight.requires_grad and not torch.nn.parameter.is_lazy(weight):
                 with read.naming(len(self.param_groups), index):
-                    needs.append((weight, examine(weight, read.rule)[1]))
+                    needs.append((weight, stepper.examine(weight, read.rule)[1]))
         for weight, specs in needs:
-            state.conform(self.state[weight], specs, weight.device)
+            with stepper.editing(self.state[weight], weight, read.rule) as entry:
+                state.conform(entry, specs, weight.device)
         self.param_groups.append(self._watched(group))
 
     def summary(self) -> str:
@@ -209,7 +215,10 @@ class LionK(Optimizer):
     def state_dict(self) -> dict[str, Any]:
         # As the first of torch's hooks, so that the user's hooks see the finished format.
         with self.register_state_dict_post_hook(
-            lambda _, packed: checkpoint.export(packed, self.skipped_steps), prepend=True
+            lambda _, packed: checkpoint.export(
+                packed, self.skipped_steps, self._stepper.with_last_axis
+            ),
+            prepend=True,
         ):
             return super().state_dict()
 
@@ -235,11 +244,14 @@ class LionK(Optimizer):
                 entry = state_dict["state"].get(key, {})
                 if entry or self.state.get(weight):
                     with read.naming(group_index, index):
-                        specs = examine(weight, read.rule)[1]
-                        restores.append((weight, checkpoint.saved_state(entry, specs), specs))
+                        specs = self._stepper.examine(weight, read.rule)[1]
+                        entry = self._stepper.local(entry, weight, read.rule)
+                        entry = checkpoint.saved_state(entry, specs)
+                        restores.append((weight, read.rule, entry, specs))
 
-        for weight, entry, specs in restores:
-            checkpoint.restore(self.state[weight], entry, specs, weight.device)
+        for weight, rule, entry, specs in restores:
+            with self._stepper.editing(self.state[weight], weight, rule) as held:
+                checkpoint.restore(held, entry, specs, weight.device)
         for live, group in zip(self.param_groups, merged, strict=True):
             for name in ("lr", "weight_decay"):  # a scheduler or a graph may hold the tensor
                 if isinstance(live[name], Tensor):

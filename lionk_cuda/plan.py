@@ -42,6 +42,12 @@ class Plan:
             works = _plan_team(backend, kind, team, columns, workspace_bytes)
             self._works += [(backend.device, work) for work in works]
 
+    def add(self, backend: Backend, *works: Work) -> None:
+        """Gives the backend's device a context at every step, and runs `works` last."""
+        self.backends = list(dict.fromkeys([*self.backends, backend]))
+        self.devices = list(dict.fromkeys([*self.devices, backend.device]))
+        self._works += [(backend.device, work) for work in works]
+
     def stage(self, tensors: Tensors) -> Tensors:
         """The tensors to hand to `scan` and `run`."""
         if not self._copied:
@@ -74,6 +80,8 @@ class Plan:
 def _plan_team(
     backend: Backend, kind: str, team: list[Slot], columns: Columns, workspace_bytes: int
 ) -> list[Work]:
+    if kind == "shared":  # distributed/stepper.py adds the exchange
+        return []
     if kind == "msign":
         runs = [run for slot in team for run in slot.runs()]
         return [backend.orthogonalize(runs, workspace_bytes, assign=False)]

@@ -16,10 +16,13 @@ class Slot:
     rule: Rule
     layout: Layout
     backend: Backend
+    shared: bool = False  # its step is an exchange between ranks
 
     @property
     def kind(self) -> str:
         direction = self.rule.direction
+        if self.shared:
+            return "shared"
         if not isinstance(direction, str):
             return "callable"
         return "normuon" if direction == "msign" and self.rule.normuon else direction

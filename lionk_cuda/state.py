@@ -45,6 +45,18 @@ def check_tensor(tensor: Tensor, what: str) -> None:
         raise TypeError(f"{what} is {tensor.dtype}: use float32, bfloat16, float16 or float64")
 
 
+def check_not_flattened(weight: Tensor, rule: Rule) -> None:
+    """Only an elementwise rule means the same on a stretch of flattened parameters."""
+    if weight.ndim != 1 or not (rule.needs_matrix or callable(rule.direction)):
+        return
+    for mark, library in (("_fsdp_flattened", "FSDP1"), ("ds_id", "DeepSpeed ZeRO")):
+        if hasattr(weight, mark):
+            raise ValueError(
+                f"{library} has flattened it, and this rule needs its shape: "
+                "shard the model with FSDP2, torch.distributed.fsdp.fully_shard"
+            )
+
+
 def specs(weight: Tensor, rule: Rule, layout: Layout) -> dict[str, Spec]:
     exact = torch.promote_types(weight.dtype, torch.float32)
     like_weight = tuple(weight.shape), layout.strides

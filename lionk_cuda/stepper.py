@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Iterator, MutableMapping, Sequence
+from collections.abc import Callable, Iterator, MutableMapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -15,7 +15,7 @@ from .layout import Layout, layout_of
 from .plan import Plan
 from .rule import KERNEL_DTYPES, Coefficients, Rule
 from .slots import Slot
-from .tensors import Columns, Context, Tensors
+from .tensors import Column, Columns, Context, Tensors
 
 States = MutableMapping[Tensor, dict[str, Tensor]]
 _NO_STATE: dict[str, Tensor] = {}
@@ -42,20 +42,6 @@ class Group(NamedTuple):
             raise type(error)(f"parameter {name}: {error}") from None
 
 
-def examine(weight: Tensor, rule: Rule) -> tuple[Layout, dict[str, state.Spec]]:
-    """Checks a weight against its rule, and returns its layout and the state it needs."""
-    state.check_tensor(weight, "it")
-    layout = layout_of(weight, rule)
-    return layout, state.specs(weight, rule, layout)
-
-
-def _gather(groups: Sequence[Group], states: States) -> Tensors:
-    weights = list(itertools.chain.from_iterable(group.params for group in groups))
-    held = [states.get(weight, _NO_STATE) for weight in weights]
-    by_role = {role: [entry.get(key) for entry in held] for role, key in state.KEYS.items()}
-    return Tensors(Columns.of(weight=weights, grad=[w.grad for w in weights], **by_role))
-
-
 def _describe(tensor: Tensor | None) -> object:
     if tensor is None or tensor.layout != torch.strided:
         return tensor is None
@@ -74,14 +60,58 @@ class Stepper:
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_plan": None, "_key": None, "_reader": None, "_tables": {}}
 
+    # ---- What distributed/stepper.py overrides, since a rank works on its shards ----
+
+    def examine(self, weight: Tensor, rule: Rule) -> tuple[Layout, dict[str, state.Spec]]:
+        """Checks a weight against its rule, and returns its layout and the state it needs."""
+        state.check_tensor(weight, "it")
+        state.check_not_flattened(weight, rule)
+        layout = layout_of(weight, rule)
+        return layout, state.specs(weight, rule, layout)
+
+    def local(self, entry: dict[str, Any], weight: Tensor, rule: Rule) -> dict[str, Any]:
+        """A weight's state, live or saved, as the plain tensors that `examine` describes."""
+        return entry
+
+    def editing(
+        self, entry: dict[str, Any], weight: Tensor, rule: Rule
+    ) -> contextlib.AbstractContextManager[dict[str, Any]]:
+        """Likewise, and what is changed in it goes back into `entry`."""
+        return contextlib.nullcontext(entry)
+
+    def with_last_axis(self, expand: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:
+        """Applies `expand`, which adds an axis, to an array of state."""
+        return expand(tensor)
+
+    def _gather(
+        self, weights: list[Tensor], states: States, grads: Column | None = None
+    ) -> Tensors:
+        held = [states.get(weight, _NO_STATE) for weight in weights]
+        by_role = {role: [entry.get(key) for entry in held] for role, key in state.KEYS.items()}
+        return Tensors(
+            Columns.of(weight=weights, grad=grads or [w.grad for w in weights], **by_role)
+        )
+
+    def _takes_part_without_gradient(self, weight: Tensor) -> bool:
+        return False
+
+    def _plan_for(self, slots: list[Slot], columns: Columns) -> Plan:
+        return Plan(slots, columns, self.workspace_bytes)
+
+    def _agree(self, flag: Tensor) -> None:
+        """Raises `flag` if another process has raised its own."""
+
+    # ---- Steps ----
+
     def step(
         self, groups: Sequence[Group], states: States, grad_scale: Any, found_inf: Any
     ) -> None:
-        tensors = _gather(groups, states)
+        weights = list(itertools.chain.from_iterable(group.params for group in groups))
+        tensors = self._gather(weights, states)
         if self._plan is None or self._key != self._key_of(groups, tensors):
             slots = self._admit(groups, states, tensors.columns)
-            tensors = _gather(groups, states)
-            self._plan = Plan(slots, tensors.columns, self.workspace_bytes)
+            tensors = self._gather(weights, states, tensors.columns.grad)
+            self._plan = self._plan_for(slots, tensors.columns)
             self._reader = next(
                 (b for b in self._plan.backends if isinstance(b, CudaBackend)), None
             )
@@ -121,17 +151,21 @@ class Stepper:
             rule.check()
             for index, weight in enumerate(group.params):
                 position = next(positions)
-                if (grad := columns.grad[position]) is None:
+                grad, local = columns.grad[position], columns.weight[position]
+                if grad is None and not self._takes_part_without_gradient(weight):
                     continue
                 with group.naming(group_index, index):
-                    layout, specs = examine(weight, rule)
-                    _check_gradient(grad, weight)
-                    state.check_shapes(states.get(weight, _NO_STATE), specs)
-                    backend = backends.select(weight, rule.backend, rule.kernel)
+                    layout, specs = self.examine(weight, rule)
+                    if grad is not None:
+                        _check_gradient(grad, local)
+                    entry = self.local(states.get(weight, _NO_STATE), weight, rule)
+                    state.check_shapes(entry, specs)
+                    backend = backends.select(local, rule.backend, rule.kernel)
                 slots.append(Slot(position, group_index, rule, layout, backend))
-                needs.append((weight, specs))
-        for weight, specs in needs:
-            state.conform(states[weight], specs, weight.device)
+                needs.append((weight, rule, specs))
+        for weight, rule, specs in needs:
+            with self.editing(states[weight], weight, rule) as entry:
+                state.conform(entry, specs, weight.device)
         return slots
 
     def _context(self, plan: Plan, groups: Sequence[Group], device: torch.device) -> Context:
@@ -168,6 +202,7 @@ class Stepper:
         plan.scan(staged, contexts)
         for flag in flags[1:]:
             flags[0].add_(flag.to(flags[0].device))
+        self._agree(flags[0])
         for flag in flags[1:]:
             flag.copy_(flags[0])
         self.skipped = self.skipped.to(flags[0].device).add_(flags[0] != 0)

@@ -1,0 +1,25 @@
+"""Steps for parameters that several ranks hold. docs/distributed.md describes them.
+
+shards.py: what each rank holds. owners.py: who orthogonalises what, and when. routes.py: where that
+lies in the buffers. exchange.py: the collectives. dtensors.py and stepper.py: the rest of a step.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..stepper import Stepper
+
+
+def stepper_for(current: Stepper, weights: Iterable[Tensor], process_group: Any = None) -> Stepper:
+    """`current`, unless it is time for one that knows of ranks."""
+    if process_group is None and not torch.distributed.is_available():
+        return current
+    from .stepper import DTensor, ShardedStepper  # some builds of torch cannot import this
+
+    needed = process_group is not None or any(isinstance(w, DTensor) for w in weights)
+    if needed and not isinstance(current, ShardedStepper):
+        return ShardedStepper(current, process_group)
+    return current

@@ -1,0 +1,112 @@
+"""Reads a DTensor's placements, and takes its gradient and its state to and from local tensors."""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
+from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
+from torch.distributed.tensor.placement_types import _StridedShard
+
+from ..layout import contiguous_strides
+from ..rule import Rule
+from . import shards
+from .owners import batch_axes, whole_layout
+
+
+def unwrap(tensor: Any) -> Any:
+    return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
+
+
+def local_gradient(weight: Tensor) -> Tensor | None:
+    """This rank's part of the fully reduced gradient. `weight.grad` is left as it is."""
+    grad = weight.grad
+    if not isinstance(weight, DTensor) or not isinstance(grad, DTensor):
+        return grad
+    if grad.device_mesh != weight.device_mesh:
+        return grad
+    if grad.placements != weight.placements:
+        grad = grad.redistribute(placements=weight.placements)
+    local = grad._local_tensor
+    if not local.numel():  # FSDP2 gives an empty shard's gradient one axis
+        return local.new_empty(weight._local_tensor.shape)
+    return local.wait() if isinstance(local, AsyncCollectiveTensor) else local
+
+
+def _cut(count: int, placement: Placement) -> shards.Cut:
+    if type(placement) is Replicate:
+        return shards.Cut(count, None)
+    if type(placement) is Shard:
+        return shards.Cut(count, placement.dim)
+    if type(placement) is _StridedShard:
+        return shards.Cut(count, placement.dim, placement.split_factor)
+    raise ValueError(
+        f"its placement {placement!r} is not supported: redistribute it to Shard or Replicate"
+    )
+
+
+class Spread(NamedTuple):
+    """How a weight, or an array of its state, lies on a mesh."""
+
+    mesh: DeviceMesh
+    placements: tuple[Placement, ...]
+    shape: tuple[int, ...]
+
+    @classmethod
+    def of(cls, tensor: DTensor) -> "Spread":
+        return cls(tensor.device_mesh, tuple(tensor.placements), tuple(tensor.shape))
+
+    def sharding(self, places: tuple[int, ...] | None = None) -> shards.Sharding:
+        cuts = tuple(map(_cut, self.mesh.shape, self.placements))
+        return shards.sharding(self.shape, cuts, places)
+
+    def box(self) -> shards.Box:
+        """What this rank holds."""
+        if (coordinate := self.mesh.get_coordinate()) is None:
+            raise ValueError("this rank is not in its device mesh: leave it out on this rank")
+        strides = contiguous_strides(tuple(self.mesh.shape))
+        place = sum(map(math.prod, zip(coordinate, strides, strict=True)))
+        return self.sharding().boxes[place]
+
+    def wrap(self, local: Tensor) -> DTensor:
+        """Shares memory with `local`. DTensor.from_local would move an offloaded one to the GPU."""
+        meta = TensorMeta(torch.Size(self.shape), contiguous_strides(self.shape), local.dtype)
+        return DTensor(local, DTensorSpec(self.mesh, self.placements, meta), requires_grad=False)
+
+    def take(self, key: str, tensor: Tensor) -> Tensor:
+        """This rank's part of saved or live state, which is whole or lies as it should."""
+        if tensor.shape != self.shape:
+            raise ValueError(
+                f"its {key} has shape {tuple(tensor.shape)} where {self.shape} is needed: "
+                "the state belongs to another model or rule"
+            )
+        if not isinstance(tensor, DTensor):
+            return tensor[tuple(slice(axis.start, axis.stop) for axis in self.box())]
+        if Spread.of(tensor) != self:
+            raise ValueError(
+                f"its {key} is placed {tensor.placements} on {tensor.device_mesh}, and not "
+                f"{self.placements} on {self.mesh}: load it with torch.distributed.checkpoint"
+            )
+        return tensor._local_tensor
+
+
+def state_spread(key: str, tensor: Tensor, weight: DTensor, rule: Rule) -> Spread | None:
+    """None for what is one number on every rank, or is no array of this rule's."""
+    spread = Spread.of(weight)
+    if key == "residual" and tensor.dtype == torch.uint8:  # saved as pairs of bytes
+        return spread._replace(shape=(*spread.shape, 2))
+    if key in ("momentum_buffer", "exp_avg", "residual"):
+        return spread
+    if key == "variance" and rule.direction == "adamw":
+        return spread
+    if key == "variance" and rule.direction == "msign" and rule.normuon:
+        # Whoever holds a piece of a matrix has the variances of all its neurons.
+        axes, layout = batch_axes(weight.ndim, rule), whole_layout(spread.shape, rule)
+        placements = tuple(
+            p if axes == 1 and _cut(1, p).axis == 0 else Replicate() for p in spread.placements
+        )
+        return Spread(spread.mesh, placements, (layout.batch, layout.rows))
+    return None

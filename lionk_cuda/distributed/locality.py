@@ -1,0 +1,73 @@
+"""Decides whether a rank can step its shard alone, and refuses rules that a cut would change."""
+
+import itertools
+
+from torch import Tensor
+
+from ..layout import Layout, contiguous_strides, layout_of
+from ..rule import Rule
+from .owners import batch_axes, whole_layout
+from .shards import Box, Sharding, shape_of
+
+
+def _side_axes(ndim: int, rule: Rule) -> tuple[set[int], set[int]]:
+    """The tensor's axes that run over a matrix's outputs, and over its inputs."""
+    first = batch_axes(ndim, rule)
+    rows, cols = {first}, set(range(first + 1, ndim))
+    return (cols, rows) if rule.transposed else (rows, cols)
+
+
+def _edges(sharding: Sharding, rule: Rule) -> tuple[int, list[int]] | None:
+    """The axis of a split and its parts' edges, if every rank holds whole parts."""
+    ndim = len(sharding.shape)
+    along = _side_axes(ndim, rule)[rule.split_dim]
+    cut = sharding.cut_axes - set(range(batch_axes(ndim, rule)))
+    if not rule.split or rule.normuon or len(along) > 1 or cut != along:
+        return None
+    [axis] = along
+    edges = [0, *itertools.accumulate(whole_layout(sharding.shape, rule).parts)]
+    return (axis, edges) if {box[axis].stop for box in sharding.boxes} <= set(edges) else None
+
+
+def needs_exchange(sharding: Sharding, rule: Rule) -> bool:
+    if rule.direction != "msign" or 0 in sharding.shape:
+        return False
+    cuts_matrices = any(axis >= batch_axes(len(sharding.shape), rule) for axis in sharding.cut_axes)
+    return cuts_matrices and _edges(sharding, rule) is None
+
+
+def _check(sharding: Sharding, rule: Rule) -> None:
+    ndim, cut = len(sharding.shape), sharding.cut_axes
+    if callable(rule.direction) and cut:
+        raise ValueError(
+            "it is sharded, and a callable direction would see only one rank's shard: "
+            "use a named direction, or replicate it"
+        )
+    if rule.direction == "row_norm" and cut & _side_axes(ndim, rule)[1]:
+        raise ValueError(
+            "its inputs are sharded, and direction='row_norm' needs whole rows: "
+            "shard its outputs, or use another direction"
+        )
+    axes = batch_axes(ndim, rule)
+    if rule.direction == "msign" and rule.normuon and axes > 1 and cut & set(range(axes)):
+        raise ValueError(
+            "normuon does not support a sharded batch of several axes: "
+            "stack the matrices along one axis, or use normuon=False"
+        )
+
+
+def local_layout(local: Tensor, box: Box, sharding: Sharding, rule: Rule, shared: bool) -> Layout:
+    """The layout of `local`, which is `box` of the parameter, with the whole matrices' scale."""
+    whole = whole_layout(sharding.shape, rule)
+    _check(sharding, rule)
+    axes = batch_axes(local.ndim, rule)
+    if shared:
+        stack = whole_layout(shape_of(box[:axes]) + sharding.shape[axes:], rule)
+        return stack._replace(strides=contiguous_strides(local.shape))
+    if rule.direction != "msign":
+        return layout_of(local, rule)._replace(rows=whole.rows, cols=whole.cols, parts=whole.parts)
+    if aligned := _edges(sharding, rule):
+        axis, edges = aligned
+        inside = [edge for edge in edges if box[axis].start <= edge <= box[axis].stop]
+        rule = rule._replace(split=tuple(b - a for a, b in itertools.pairwise(inside)))
+    return layout_of(local, rule)

@@ -1,0 +1,82 @@
+"""Which part of a parameter each rank holds. Arithmetic only: nothing here needs a process."""
+
+import functools
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+Box = tuple[range, ...]  # the indices along each axis
+
+
+class Cut(NamedTuple):
+    """One dimension of a mesh: `count` shards along `axis`, or replicas if `axis` is None.
+
+    The axis has been cut into `within` pieces by later dimensions before this one cuts it, as when
+    FSDP2 shards what tensor parallelism has sharded.
+    """
+
+    count: int  # type: ignore[assignment]
+    axis: int | None
+    within: int = 1
+
+
+@dataclass(frozen=True, eq=False)
+class Sharding:
+    shape: tuple[int, ...]
+    boxes: tuple[Box, ...]  # by rank
+    replicas: tuple[int, ...]  # by rank. The ranks with one number hold the tensor exactly once.
+    cut_axes: frozenset[int]
+
+
+def shape_of(box: Box) -> tuple[int, ...]:
+    return tuple(map(len, box))
+
+
+def size_of(box: Box) -> int:
+    return math.prod(map(len, box))
+
+
+def _order(cuts: Sequence[Cut], axis: int) -> list[int]:
+    """The mesh dimensions that cut `axis`, from the coarsest to the finest."""
+    order: list[int] = []
+    for dim, cut in reversed(list(enumerate(cuts))):
+        if cut.axis == axis:
+            pieces = [math.prod(cuts[d].count for d in order[:i]) for i in range(len(order) + 1)]
+            if cut.within not in pieces:
+                raise ValueError(
+                    f"its _StridedShard(dim={axis}, split_factor={cut.within}) leaves gaps in a "
+                    "rank's shard, which is not supported: use Shard"
+                )
+            order.insert(pieces.index(cut.within), dim)
+    return order
+
+
+@functools.lru_cache(maxsize=1024)
+def sharding(
+    shape: tuple[int, ...], cuts: tuple[Cut, ...], places: tuple[int, ...] | None = None
+) -> Sharding:
+    """Shards are those of `torch.chunk`. Rank r is at `places[r]`, or r, in the flattened mesh."""
+    orders = [_order(cuts, axis) for axis in range(len(shape))]
+    boxes, replicas = [], []
+    for coordinate in itertools.product(*(range(cut.count) for cut in cuts)):
+        box, replica = [], 0
+        for length, order in zip(shape, orders, strict=True):
+            indices = range(length)
+            for dim in order:
+                size = -(-len(indices) // cuts[dim].count)
+                indices = indices[size * coordinate[dim] : size * (coordinate[dim] + 1)]
+            box.append(indices)
+        for cut, index in zip(cuts, coordinate, strict=True):
+            if cut.axis is None:
+                replica = replica * cut.count + index
+        boxes.append(tuple(box))
+        replicas.append(replica)
+    order = list(places or range(len(boxes)))
+    return Sharding(
+        shape,
+        tuple(boxes[place] for place in order),
+        tuple(replicas[place] for place in order),
+        frozenset(cut.axis for cut in cuts if cut.axis is not None and cut.count > 1),
+    )
