@@ -1,8 +1,8 @@
 """Lion-K for PyTorch: one update rule that gives Nesterov momentum, Lion and Muon."""
 
-from . import reference
+from . import reference, spectral
 from .optimizer import LionK
 from .polar import msign
 from .presets import Lion, Muon
 
-__all__ = ["Lion", "LionK", "Muon", "msign", "reference"]
+__all__ = ["Lion", "LionK", "Muon", "msign", "reference", "spectral"]

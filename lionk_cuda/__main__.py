@@ -4,6 +4,7 @@ import argparse
 import sys
 
 from . import doctor
+from .spectral import report
 
 
 def main() -> int:
@@ -11,6 +12,9 @@ def main() -> int:
     commands = parser.add_subparsers(required=True, metavar="command")
     check = commands.add_parser("doctor", help=doctor.__doc__, description=doctor.__doc__)
     check.set_defaults(run=lambda _: 0 if doctor.run() else 1)
+    analyse = commands.add_parser("spectral", help=report.__doc__, description=report.__doc__)
+    report.add_arguments(analyse)
+    analyse.set_defaults(run=report.run)
     arguments = parser.parse_args()
     return arguments.run(arguments)
 
