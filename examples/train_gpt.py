@@ -9,6 +9,7 @@ import math
 from collections.abc import Sequence
 from pathlib import Path
 from pydoc_data.topics import topics
+from typing import Any
 
 import torch
 from matplotlib.figure import Figure
@@ -87,8 +88,10 @@ def make_optimizers(
 
     hidden = [p for p in model.blocks.parameters() if p.ndim == 2]
     ends = [model.tokens.weight, model.positions.weight, model.head.weight]
-    vectors = {"params": [p for p in model.parameters() if p.ndim == 1], "weight_decay": 0.0}
-    groups = [{"params": ends if name == "torch-muon" else hidden + ends}, vectors]
+    groups: list[dict[str, Any]] = [
+        {"params": ends if name == "torch-muon" else hidden + ends},
+        {"params": [p for p in model.parameters() if p.ndim == 1], "weight_decay": 0.0},
+    ]
     if name == "lion":
         return [Lion(groups, lr, weight_decay=5 * WEIGHT_DECAY)]
     if name == "nesterov":

@@ -163,7 +163,7 @@ def _classify(owner: _Node, leaf: str, weight: Tensor) -> tuple[Kind, dict[str, 
         return Kind.HIDDEN if long_axes == 2 else Kind.WEIGHT, _linear(owner, leaf, weight)
     if _is_stack(owner, leaf, weight):
         return Kind.HIDDEN, {"matrix": "batch", **_orientation(owner, len(weight))}
-    if words & _TABLE_WORDS or long_axes < 3:
+    if words & _TABLE_WORDS or long_axes < 3 or len(weight) == 1:  # 1 broadcasts over a batch
         return Kind.OFFSET, {}
     return Kind.HIDDEN, {}  # a convolution or a stack: only the user can tell
 
@@ -205,8 +205,13 @@ def _linear(owner: _Node, leaf: str, weight: Tensor) -> dict[str, Any]:
 
 
 def _is_stack(owner: _Node, leaf: str, weight: Tensor) -> bool:
-    words = _words(leaf) | _words(owner.name) | owner.type_words
-    return weight.ndim == 3 and min(weight.shape[1:]) > 1 and bool(words & _EXPERT_WORDS)
+    """Experts are called so, or lie beside a router that has an output for each of them."""
+    if weight.ndim != 3 or min(weight.shape[1:]) == 1 or isinstance(owner.module, _ConvNd):
+        return False
+    return bool((_words(leaf) | _words(owner.name) | owner.type_words) & _EXPERT_WORDS) or any(
+        other.ndim == 2 and len(weight) in other.shape and _words(name) & {"router", *_GATE_WORDS}
+        for name, other in owner.module.named_parameters()
+    )
 
 
 def _is_router(owner: _Node, leaf: str, weight: Tensor) -> bool:
@@ -233,7 +238,7 @@ def _orientation(owner: _Node, experts: int) -> dict[str, Any]:
     )
     width = next(widths, None)
     for leaf, stack in owner.module.named_parameters(recurse=False):
-        if stack.ndim == 3 and stack.shape[1:].count(width) == 1:  # type: ignore[arg-type]
+        if stack.ndim == 3 and stack.shape[1:].count(width) == 1:
             writes = bool(_CONTRACTS.search(owner.name if leaf == "weight" else leaf))
             return {} if (stack.shape[1] == width) == writes else {"transposed": True}
     return {}
