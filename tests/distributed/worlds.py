@@ -15,9 +15,10 @@ import pytest
 import torch
 import torch.distributed as dist
 
+import emulator
 from lionk_cuda.backends import torch_backend
 
-PATIENCE = 300  # seconds. It covers a first build of the emulator.
+PATIENCE = 120  # seconds
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["pytest", "torch._dynamo", "torch.distributed.checkpoint"])
@@ -41,6 +42,7 @@ def _serve(rank, size, store, pipe):
 
 class World:
     def __init__(self, size):
+        emulator.load()  # a first build would try the ranks' patience
         self._folder = tempfile.TemporaryDirectory()
         self.pipes, self._processes = [], []
         for rank in range(size):
