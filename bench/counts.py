@@ -52,7 +52,7 @@ def tiles_of(backend: CudaBackend, launch: LaunchPlan, p: ProblemPlan) -> int:
 
 
 def _operand_bytes(launch: LaunchPlan, p: ProblemPlan) -> int:
-    read = {p.a: p.m * p.k, p.b: p.k * p.n, **{address: p.m * p.n for address, _ in p.terms}}
+    read = {p.a: p.m * p.k, p.b: p.k * p.n, **{address: p.m * p.n for address, *_ in p.terms}}
     written = 0 if launch.last else p.m * p.n
     partial_sums = 2 * 4 * p.splits * p.m * p.n if p.splits > 1 else 0
     return p.matrices * (2 * (sum(read.values()) + written) + partial_sums)

@@ -43,11 +43,9 @@ void define(py::module_& m) {
   const py::module_local local;
   m.attr("SOURCE_HASH") = LIONK_SOURCE_HASH;
   m.attr("RUNTIME_VERSION") = CUDART_VERSION;
-  m.attr("PANEL") = kPanel;
   m.attr("MAX_TENSORS") = kMaxTensors;
   m.attr("MAX_RUNS") = kMaxRuns;
   m.attr("MAX_PROBLEMS") = kMaxProblems;
-  m.attr("COEFFICIENTS") = sizeof(Coefficients) / sizeof(float);
   m.def("driver_version", driver_version);
   m.def("describe_device", describe_device);
   m.def("count_tiles", count_tiles);
@@ -67,10 +65,10 @@ void define(py::module_& m) {
   // Arguments are in the order of the fields in host/jobs.h.
   using i64 = int64_t;
   py::class_<RunPlan>(m, "RunPlan", local)
-      .def(py::init<int, int, float, i64, i64, i64, int, int, int, i64, i64, i64>());
+      .def(py::init<int, int, float, i64, i64, i64, int, int, int, i64, i64, i64, i64, bool>());
   py::class_<ProblemPlan>(m, "ProblemPlan", local)
-      .def(py::init<i64, i64, i64, std::vector<std::pair<i64, float>>, int, int, int, int, float,
-                    float, i64, int, bool, int, i64, int>());
+      .def(py::init<i64, i64, i64, std::vector<TermPlan>, int, int, int, int, float, Quarters,
+                    float, i64, i64, int, bool, int, i64, int>());
   py::class_<LaunchPlan>(m, "LaunchPlan", local)
       .def(py::init<ProductKernel, bool, bool, std::vector<ProblemPlan>>());
 

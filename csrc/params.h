@@ -112,14 +112,30 @@ struct Run {
   __host__ __device__ bool tall() const { return rows > cols; }
   __host__ __device__ int panels_down() const { return ceil_div(rows, kPanel); }
   __host__ __device__ int panels_across() const { return ceil_div(cols, kPanel); }
+  __host__ __device__ int panels_along() const { return tall() ? panels_down() : panels_across(); }
   __host__ __device__ int panels() const { return panels_down() * panels_across(); }
+};
+
+// Entries of a large iterate are near fp16's subnormals, so products store them times this.
+constexpr float kGain = 64.0f;
+constexpr int kScalars = 4;
+
+// A matrix's run-time factors, as in lionk_cuda/programs.py. The first gives x a norm of 1.
+struct Scalars {
+  float log2[kScalars];
+};
+
+// A product of powers of the scalars, in quarters.
+struct Powers {
+  int8_t quarters[kScalars];
 };
 
 struct StageEntry {
   Run run;
-  uint16_t* x;      // [matrix][row][column]
-  double* squares;  // [matrix][panel]: sums of squares
-  float* scales;    // [matrix]: what x must be multiplied by to have a Frobenius norm of 1
+  uint16_t *x, *sketch;  // [matrix][row][column]. Only some programs have a sketch.
+  double* squares;       // [matrix][panel]: sums of squares
+  Scalars* scalars;      // [matrix]
+  bool takes_eps;
 };
 
 struct StageParams {
@@ -128,20 +144,23 @@ struct StageParams {
   StageEntry entries[kMaxRuns];
 };
 
-// d = alpha * scale^scale_power * (a @ b + beta[0] * c[0] + beta[1] * c[1] + gamma * I), for each
-// matrix of a batch. a is m x k; b is stored k x n, or n x k in launches that transpose it.
+// d = alpha * (a @ b + beta[0] * c[0] + beta[1] * c[1] + gamma * I) for each matrix of a batch,
+// with alpha and beta times their powers. a is m x k; b is k x n, or n x k if it is transposed.
 struct Problem {
   CUtensorMap a_map, b_map;
   const uint16_t *a, *b, *c[2];
   uint16_t* d;
-  const float* scales;
+  Scalars* scalars;
+  float* squares;   // [matrix][strip], if the result is measured
   float* partials;  // with splits > 1, the sums over each share of k
   int m, n, k, count;
   float alpha, beta[2], gamma;
-  int scale_power, splits;
+  Powers alpha_powers, beta_powers[2];
+  int splits;
   int tiles;         // per matrix
   int first_matrix;  // in UpdateParams::matrices
   bool symmetric;
+  int8_t measure;  // unless 0, the scalar that the norm of d sets
 };
 
 struct ProductParams {

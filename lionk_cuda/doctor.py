@@ -28,6 +28,7 @@ def _checks(backend: Backend) -> Iterator[tuple[str, float]]:
             f"msign {name}": CudaBackend.create(backend.runtime, backend.device, name)
             for name in names
         }
+    yield "msign, fast", selfcheck.error(backend, Rule("msign", "fast:shrink"), MSIGN_SHAPES[1])
     for name, variant in variants.items():
         errors = [selfcheck.error(variant, Rule("msign"), shape) for shape in MSIGN_SHAPES]
         yield name, float(torch.tensor(errors).max())  # unlike max(), this keeps a NaN

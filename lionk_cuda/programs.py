@@ -1,19 +1,28 @@
-"""A Newton-Schulz iteration as data: the list of batched products that every backend executes."""
+"""An iteration as data: the list of batched products that every backend executes."""
 
-import functools
-from collections.abc import Sequence
 from typing import NamedTuple
 
-from .schedules import Schedule, Step
+# The values that a program starts with. Product i makes value i + FIRST_RESULT.
+INPUT = 0  # X, which is n x m with n <= m
+SKETCH = 1  # SKETCH_ROWS x m fixed, random-looking signs
+FIRST_RESULT = 2
+SKETCH_ROWS = 64
 
-INPUT = 0  # the value X, which is n x m with n <= m and has a Frobenius norm of 1
+# Each matrix of a batch has a few scalars, 1 / |value|_F for some value, or 1 if that is zero.
+# Scalar 0 is the input's. A factor that is known only at run time is a product of their powers.
+Powers = tuple[float, ...]
+SCALARS = 4
+ONE: Powers = (0.0,) * SCALARS
+
+
+class Term(NamedTuple):
+    value: int
+    beta: float
+    powers: Powers
 
 
 class Product(NamedTuple):
-    """alpha * a @ b + sum(beta * c for c, beta in terms) + gamma * I, with a rows x inner.
-
-    Operands are values: INPUT, or i + 1 for the result of product i.
-    """
+    """powers * (alpha * a @ b + sum(terms) + gamma * I), with a rows x inner."""
 
     a: int
     b: int
@@ -21,20 +30,31 @@ class Product(NamedTuple):
     cols: int
     inner: int
     alpha: float
-    terms: tuple[tuple[int, float], ...]
+    powers: Powers
+    terms: tuple[Term, ...]
     gamma: float
     symmetric: bool
     transpose_b: bool
+    measure: int = 0  # unless 0, the scalar that the result's norm sets
 
     @property
     def operands(self) -> set[int]:
-        return {self.a, self.b, *(c for c, _ in self.terms)}
+        return {self.a, self.b, *(term.value for term in self.terms)}
 
 
 class Program(NamedTuple):
     products: tuple[Product, ...]
     buffers: tuple[int, ...]  # per value. A buffer is reused once its value is dead.
     shapes: tuple[tuple[int, int], ...]  # per buffer
+
+    @property
+    def is_sketched(self) -> bool:
+        return self.shapes[SKETCH][0] > 0
+
+    @property
+    def takes_eps(self) -> bool:
+        """A program that measures norms would undo the floor that eps puts under the first."""
+        return not any(product.measure for product in self.products)
 
     def flops(self, symmetric_cost: float = 0.5) -> float:
         return sum(
@@ -43,54 +63,64 @@ class Program(NamedTuple):
         )
 
 
-class _Builder:
+class Value(NamedTuple):
+    """A stored matrix times a run-time factor, which costs nothing until a product applies it."""
+
+    index: int
+    powers: Powers = ONE
+
+    def times(self, powers: Powers, exponent: float = 1.0) -> "Value":
+        combined = (a + exponent * b for a, b in zip(self.powers, powers, strict=True))
+        return Value(self.index, tuple(combined))
+
+
+def _scalar(index: int) -> Powers:
+    return tuple(float(i == index) for i in range(SCALARS))
+
+
+class Builder:
     def __init__(self, n: int, m: int) -> None:
-        self.products: list[Product] = []
-        self.shapes = [(n, m)]
+        self.input = Value(INPUT, _scalar(0))  # has a Frobenius norm of 1
+        self.sketch = Value(SKETCH)
+        self._products: list[Product] = []
+        self._shapes = [(n, m), (SKETCH_ROWS, m)]
 
     def multiply(
         self,
-        a: int,
-        b: int,
-        *terms: tuple[int, float],
+        a: Value,
+        b: Value,
+        *terms: tuple[Value, float],
         alpha: float = 1.0,
         gamma: float = 0.0,
         symmetric: bool = True,
         transpose_b: bool = False,
-    ) -> int:
-        (rows, inner), cols = self.shapes[a], self.shapes[b][0 if transpose_b else 1]
-        self.products.append(
-            Product(a, b, rows, cols, inner, alpha, terms, gamma, symmetric, transpose_b)
+    ) -> Value:
+        (rows, inner), cols = self._shapes[a.index], self._shapes[b.index][0 if transpose_b else 1]
+        powers = a.times(b.powers).powers
+        assert not gamma or powers == ONE
+        relative = tuple(Term(c.index, beta, c.times(powers, -1).powers) for c, beta in terms)
+        sizes = rows, cols, inner
+        self._products.append(
+            Product(
+                a.index, b.index, *sizes, alpha, powers, relative, gamma, symmetric, transpose_b
+            )
         )
-        self.shapes.append((rows, cols))
-        return len(self.products)
+        self._shapes.append((rows, cols))
+        return Value(len(self._shapes) - 1)
 
-    def segment(self, x: int, steps: Sequence[Step]) -> int:
-        """Takes x through `steps`, touching it only at the start and the end.
-
-        With R = X X^T, a step is X <- (a + Z) X for Z = b R + c R^2, which turns R into
-        (a + Z) R (a + Z). Q collects the factors. The a stays out of Z, where fp16 would round it.
-        Rounded factors are not quite symmetric: transposing one makes the iteration diverge.
-        """
-        r = self.multiply(x, x, transpose_b=True)
-        for i, (a, b, c) in enumerate(steps):
-            z = self.multiply(r, r, (r, b), alpha=c)
-            if i == 0:
-                q, shift = z, a  # Q is q + shift * I
-            elif shift:
-                q, shift = self.multiply(z, q, (q, a), (z, shift), gamma=a * shift), 0.0
-            else:
-                q = self.multiply(z, q, (q, a))
-            if i < len(steps) - 1:
-                t = self.multiply(r, z, (r, a))
-                r = self.multiply(z, t, (t, a))
-        return self.multiply(q, x, *([(x, shift)] if shift else []), symmetric=False)
+    def inverse_norm(self, result: Value) -> Powers:
+        scalar = 1 + max(product.measure for product in self._products)
+        index = result.index - FIRST_RESULT
+        self._products[index] = self._products[index]._replace(measure=scalar)
+        return _scalar(scalar)
 
     def finish(self) -> Program:
-        last_use = {value: i for i, p in enumerate(self.products) for value in p.operands}
-        buffers, shapes = [0], [self.shapes[INPUT]]
+        """The program's result is that of its last product."""
+        last_use = {value: i for i, p in enumerate(self._products) for value in p.operands}
+        buffers = [INPUT, SKETCH]
+        shapes = [self._shapes[INPUT], self._shapes[SKETCH] if SKETCH in last_use else (0, 0)]
         free: list[int] = []
-        for i, product in enumerate(self.products):
+        for i, product in enumerate(self._products):
             shape = product.rows, product.cols
             buffer = next((b for b in free if shapes[b] == shape), len(shapes))
             if buffer in free:
@@ -99,21 +129,4 @@ class _Builder:
                 shapes.append(shape)
             buffers.append(buffer)
             free += [buffers[value] for value in product.operands if last_use[value] == i]
-        return Program(tuple(self.products), tuple(buffers), tuple(shapes))
-
-
-@functools.lru_cache(maxsize=1024)
-def build(schedule: Schedule, n: int, m: int, gram: bool) -> Program:
-    """The Gram iteration restarts every two steps. Three in a row overshoot by up to 0.2, which a
-    later step would blow up, so only the last segment may have three."""
-    builder, x, steps = _Builder(n, m), INPUT, schedule.steps
-    while steps:
-        length = 1 if not gram else 3 if len(steps) == 3 else 2
-        x, steps = builder.segment(x, steps[:length]), steps[length:]
-    return builder.finish()
-
-
-def cheapest(schedule: Schedule, n: int, m: int, symmetric_cost: float, gram: bool) -> Program:
-    """The form with the fewest FLOPs, where a symmetric product costs that share of a dense one."""
-    forms = (False, True) if gram and schedule.survives_gram else (False,)
-    return min((build(schedule, n, m, f) for f in forms), key=lambda p: p.flops(symmetric_cost))
+        return Program(tuple(self._products), tuple(buffers), tuple(shapes))

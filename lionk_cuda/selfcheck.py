@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable
 import torch
 from torch import Tensor
 
-from . import reference, schedules, state
-from .backends import Backend, CudaBackend, tiles
+from . import iterations, reference, schedules, state
+from .backends import Backend, CudaBackend, tiles, torch_products
 from .backends.coefficient_table import CoefficientTable
 from .chunks import DEFAULT_WORKSPACE_BYTES
 from .layout import layout_of
@@ -25,16 +25,25 @@ def tolerance(backend: Backend) -> float:
     return 0.1 if backend.direction_dtype(torch.float32) == torch.bfloat16 else 0.02
 
 
+def _in_float64(m: Tensor, schedule: schedules.Schedule) -> Tensor:
+    """The fast schedule is no single polynomial, so the kernels are held to its own program."""
+    wide = m if m.shape[0] <= m.shape[1] else m.T
+    program = iterations.build(schedule, wide.shape[0], wide.shape[1], False)
+    result = torch_products.execute(program, (wide / wide.norm()).contiguous()[None])[0]
+    return result if wide is m else result.T
+
+
 def _oracle(rule: Rule, g: Tensor) -> tuple[Callable[[Tensor], Tensor], float]:
     """gradK at the first step, and bn."""
     if rule.direction == "adamw":
         return lambda m: reference.adamw(m, g * 0, g, 1, BETA, BETA, EPS)[0], 1.0
-    steps = schedules.resolve(rule.schedule).steps
+    schedule = schedules.resolve(rule.schedule)
+    steps = schedule.steps
     directions: dict[object, Callable[[Tensor], Tensor]] = {
         "identity": torch.clone,
         "sign": torch.sign,
         "row_norm": reference.row_norm,
-        "msign": lambda m: reference.newton_schulz(m, steps),
+        "msign": lambda m: reference.newton_schulz(m, steps) if steps else _in_float64(m, schedule),
     }
     for name in ("clip", "tanh", "soft_sign"):
         directions[name] = functools.partial(getattr(reference, name), threshold=THRESHOLD)

@@ -6,7 +6,7 @@ import torch
 
 from lionk_cuda import reference, schedules
 
-JORDAN, POLAR_EXPRESS = (schedules.NAMED[name] for name in ("jordan", "polar_express"))
+JORDAN, POLAR_EXPRESS = (schedules.NAMED[name].steps for name in ("jordan", "polar_express"))
 
 # Each direction's options for LionK, and its gradK for the oracle.
 DIRECTIONS = {
@@ -41,7 +41,9 @@ def bf16_error(x, steps):
 
 
 def same_bits(a, b):
-    return a.dtype == b.dtype and torch.equal(*(t.detach().flatten().view(torch.uint8) for t in (a, b)))
+    return a.dtype == b.dtype and torch.equal(
+        *(t.detach().flatten().view(torch.uint8) for t in (a, b))
+    )
 
 
 class Shadow:

@@ -71,7 +71,11 @@ VIEWS = {
         lambda x: [x.flatten(1).T],
     ),
     "batch": ((2, 3, 50, 20), {"matrix": "batch"}, lambda x: list(x.flatten(0, 1))),
-    "batch_transposed": ((3, 20, 50), {"matrix": "batch", "transposed": True}, lambda x: list(x.mT)),
+    "batch_transposed": (
+        (3, 20, 50),
+        {"matrix": "batch", "transposed": True},
+        lambda x: list(x.mT),
+    ),
     "heads": ((96, 70), {"split": 6}, lambda x: x.chunk(6)),
     "qkv": ((131, 40), {"split": [91, 20, 20]}, lambda x: x.split([91, 20, 20])),
     "qkv_transposed": (

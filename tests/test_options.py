@@ -156,7 +156,11 @@ def test_missing_kernels_are_an_error_and_not_the_slow_path(monkeypatch):
 
 @pytest.mark.parametrize(
     ("x", "message"),
-    [(torch.ones(3), "rows, cols"), (torch.ones(2, 2, dtype=torch.int32), "int32"), ([[1]], "tensor")],
+    [
+        (torch.ones(3), "rows, cols"),
+        (torch.ones(2, 2, dtype=torch.int32), "int32"),
+        ([[1]], "tensor"),
+    ],
 )
 def test_msign_refuses_what_is_no_float_matrix(x, message):
     with pytest.raises((ValueError, TypeError), match=message):

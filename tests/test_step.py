@@ -6,7 +6,18 @@ import pytest
 import torch
 
 from lionk_cuda import LionK, Muon, reference
-from oracle import DIRECTIONS, Shadow, assert_same, error, everything, exact, run, same_bits
+from oracle import (
+    DIRECTIONS,
+    POLAR_EXPRESS,
+    Shadow,
+    assert_same,
+    bf16_error,
+    error,
+    everything,
+    exact,
+    run,
+    same_bits,
+)
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 each_direction = pytest.mark.parametrize("direction", DIRECTIONS)
@@ -143,7 +154,9 @@ def test_strides_do_not_matter(target, direction, of_weight):
 @pytest.mark.parametrize("direction", ["identity", "row_norm", "msign"])
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("shape", [(33, 70), (128, 64)])
-def test_transposed_and_misaligned_weights_stay_inside_their_memory(target, direction, dtype, shape):
+def test_transposed_and_misaligned_weights_stay_inside_their_memory(
+    target, direction, dtype, shape
+):
     size = math.prod(shape)
     memory = torch.full((size + 9,), 7.0, dtype=dtype, device=target.device)
     weight = torch.nn.Parameter(memory[1 : size + 1].zero_().view(shape).T)
@@ -161,9 +174,13 @@ def test_hundreds_of_odd_and_empty_tensors(target, direction):
     weights = [target.parameter(torch.zeros(shape)) for shape in shapes]
     shadows = [Shadow(w, DIRECTIONS[direction][1], lr=0.1) for w in weights if w.numel()]
     run(make(target, weights, direction), [0], shadows)
-    # With few singular values, rounding is not averaged out; torch's bf16 errs by up to 0.1 here.
-    limit = 3 * tolerance(target, direction)
-    assert max(shadow.error() for shadow in shadows) < limit
+    errors = torch.tensor([shadow.error() for shadow in shadows])
+    if direction == "msign":
+        # With a few singular values, either iteration can be lucky, so the bar is over all shapes.
+        bar = torch.tensor([bf16_error(s.weight.grad, POLAR_EXPRESS) for s in shadows])
+        assert errors.mean() < bar.mean() / 4 and errors.max() < bar.max() / 4
+    else:
+        assert errors.max() < tolerance(target, direction)
 
 
 @pytest.mark.parametrize("direction", [*DIRECTIONS, "adamw"])

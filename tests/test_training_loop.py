@@ -89,7 +89,10 @@ def test_bf16_weights_with_fp32_gradients(target, direction, momentum_dtype):
     weight = target.parameter(torch.zeros(40, 90).bfloat16())
     weight.grad_dtype = torch.float32
     options = {"direction": direction, "momentum_dtype": momentum_dtype, **target.options}
-    optimizer, shadow = LionK([weight], 0.1, **options), Shadow(weight, DIRECTIONS[direction][1], lr=0.1)
+    optimizer, shadow = (
+        LionK([weight], 0.1, **options),
+        Shadow(weight, DIRECTIONS[direction][1], lr=0.1),
+    )
     for _ in range(3):
         weight.grad = torch.randn(40, 90, device=target.device)
         shadow.step()
@@ -229,7 +232,10 @@ def test_graph_replay_equals_eager(gpu_target, tensor_lr):
         captured[1].step()
     saved = copy.deepcopy(eager[1].state_dict())
     for seed in range(1, 7):
-        for (weights, optimizer, schedule), step in ((captured, graph.replay), (eager, eager[1].step)):
+        for (weights, optimizer, schedule), step in (
+            (captured, graph.replay),
+            (eager, eager[1].step),
+        ):
             torch.manual_seed(seed)
             for weight in weights:
                 weight.grad.normal_()

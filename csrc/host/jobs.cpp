@@ -18,8 +18,10 @@ Operands operands_of(const Snapshot& tensors, int slot, int group, float scale, 
 
 template <class T>
 T* at(char* workspace, int64_t offset) {
-  return reinterpret_cast<T*>(workspace + offset);
+  return offset < 0 ? nullptr : reinterpret_cast<T*>(workspace + offset);
 }
+
+Powers powers_of(const Quarters& q) { return {{q[0], q[1], q[2], q[3]}}; }
 
 void fill(Problem& p, const ProblemPlan& plan, const LaunchPlan& launch, char* workspace) {
   p.c[0] = p.c[1] = nullptr;
@@ -27,14 +29,16 @@ void fill(Problem& p, const ProblemPlan& plan, const LaunchPlan& launch, char* w
   p.b = at<uint16_t>(workspace, plan.b);
   p.d = at<uint16_t>(workspace, plan.d);
   for (size_t i = 0; i < plan.terms.size(); ++i) {
-    p.c[i] = at<uint16_t>(workspace, plan.terms[i].first);
-    p.beta[i] = plan.terms[i].second;
+    const auto& [c, beta, powers] = plan.terms[i];
+    p.c[i] = at<uint16_t>(workspace, c);
+    p.beta[i] = beta, p.beta_powers[i] = powers_of(powers);
   }
-  p.scales = at<float>(workspace, plan.scales);
+  p.scalars = at<Scalars>(workspace, plan.scalars);
+  p.squares = at<float>(workspace, plan.squares);
   p.partials = at<float>(workspace, plan.partials);
   p.m = plan.m, p.n = plan.n, p.k = plan.k, p.count = plan.count;
   p.alpha = plan.alpha, p.gamma = plan.gamma;
-  p.scale_power = plan.scale_power, p.splits = plan.splits;
+  p.alpha_powers = powers_of(plan.powers), p.measure = plan.measure, p.splits = plan.splits;
   p.tiles = count_tiles(p.m, p.n, plan.symmetric, launch.kernel.tile_m, launch.kernel.tile_n);
   p.first_matrix = plan.first_matrix;
   p.symmetric = plan.symmetric;
@@ -96,8 +100,12 @@ void MsignJob::run(const Snapshot& tensors, const Call& call, char* workspace) c
     const RunPlan& plan = runs_[i];
     const Run run = {operands_of(tensors, plan.slot, plan.group, plan.scale, plan.offset),
                      plan.pitch, plan.stride, plan.rows, plan.cols};
-    stage.entries[i] = {run, at<uint16_t>(workspace, plan.x), at<double>(workspace, plan.squares),
-                        at<float>(workspace, plan.scales)};
+    stage.entries[i] = {run,
+                        at<uint16_t>(workspace, plan.x),
+                        at<uint16_t>(workspace, plan.sketch),
+                        at<double>(workspace, plan.squares),
+                        at<Scalars>(workspace, plan.scalars),
+                        plan.takes_eps};
     counts[i] = plan.count;
     update.runs[i] = run;
     if (assign_) update.runs[i].operands.weight = tensors.array(kDirection, plan.slot, plan.offset);
@@ -119,6 +127,7 @@ void MsignJob::run(const Snapshot& tensors, const Call& call, char* workspace) c
       const auto multiply = launch.transpose_b ? launch.kernel.transposed : launch.kernel.straight;
       multiply(products, multiprocessors_, call.stream);
       launch_split_sum(products, call.stream);
+      launch_measure(products, call.stream);
     }
   }
 }

@@ -2,6 +2,7 @@
 // fills in the addresses of that step.
 #pragma once
 
+#include <array>
 #include <tuple>
 
 #include "host/snapshot.h"
@@ -31,22 +32,28 @@ class SweepJob {
   std::vector<Item> items_;
 };
 
-// Below, x, squares, scales, a, b, c, d and partials are byte offsets into the workspace.
+// Below, whatever names a buffer is a byte offset into the workspace, or -1 if there is none.
 struct RunPlan {
   int slot, group;
   float scale;
   int64_t offset, pitch, stride;
   int rows, cols, count;
-  int64_t x, squares, scales;
+  int64_t x, sketch, squares, scalars;
+  bool takes_eps;
 };
+
+using Quarters = std::array<int8_t, kScalars>;
+using TermPlan = std::tuple<int64_t, float, Quarters>;  // c, beta and its powers
 
 struct ProblemPlan {
   int64_t a, b, d;
-  std::vector<std::pair<int64_t, float>> terms;  // (c, beta)
+  std::vector<TermPlan> terms;
   int m, n, k, count;
-  float alpha, gamma;
-  int64_t scales;
-  int scale_power;
+  float alpha;
+  Quarters powers;
+  float gamma;
+  int64_t scalars, squares;
+  int measure;
   bool symmetric;
   int splits;
   int64_t partials;

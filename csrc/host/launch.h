@@ -53,6 +53,18 @@ void launch(const Params& params, int blocks, int threads, int shared_bytes, cud
   check(cudaLaunchKernelEx(&config, kKernel, params), "launching a kernel");
 }
 
+// Launches over those problems of a product launch for which `blocks` is not zero, if any.
+template <auto kKernel, class Blocks>
+void launch_follow_up(ProductParams& params, int threads, int shared_bytes, cudaStream_t stream,
+                      Blocks blocks) {
+  const int problems = params.work.count;
+  params.work = {};
+  for (int i = 0; i < problems; ++i) append(params.work, blocks(params.problems[i]));
+  if (params.work.total() > 0) {
+    launch<kKernel>(params, params.work.total(), threads, shared_bytes, stream);
+  }
+}
+
 // The runtime has its own notion of the current device, shared with torch through the driver.
 class DeviceGuard {
  public:

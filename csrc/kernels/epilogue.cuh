@@ -4,6 +4,7 @@
 
 #include <type_traits>
 
+#include "kernels/norms.cuh"
 #include "kernels/scheduler.cuh"
 #include "kernels/strip.cuh"
 #include "kernels/update_rule.cuh"
@@ -15,10 +16,22 @@ LIONK_DEVICE bool is_computed(const Problem& problem, int row, int col) {
   return row < problem.m && col < problem.n && (!problem.symmetric || col <= row);
 }
 
+LIONK_DEVICE float evaluate(Powers powers, const Problem& problem, int matrix) {
+  float exponent = 0.0f;
+#pragma unroll
+  for (int i = 0; i < kScalars; ++i) {
+    if (powers.quarters[i]) exponent += powers.quarters[i] * problem.scalars[matrix].log2[i];
+  }
+  return exp2f(0.25f * exponent);
+}
+
 LIONK_DEVICE float result_factor(const Problem& problem, int matrix) {
-  float factor = problem.alpha;
-  for (int i = 0; i < problem.scale_power; ++i) factor *= problem.scales[matrix];
-  return factor;
+  return problem.alpha * evaluate(problem.alpha_powers, problem, matrix);
+}
+
+LIONK_DEVICE float& strip_squares(const Problem& problem, int matrix, int row, int col) {
+  const int64_t strip_row = (int64_t{matrix} * problem.m + row) / kStripRows;
+  return problem.squares[strip_row * (problem.n / kPanel) + col / kPanel];
 }
 
 // A strip's partial sums lie as [kStripPacks][lane], whatever tile they came from.
@@ -32,9 +45,13 @@ LIONK_DEVICE float4* partial_sums(const Problem& problem, int matrix, int split,
 LIONK_DEVICE void deliver(const ProductParams&, const Problem& problem, int matrix, int row,
                           int col, StripBuffer buffer) {
   uint16_t* d = problem.d + int64_t{matrix} * problem.m * problem.n;
-  store_strip(d, problem.n, Placement::of(row, col, false), buffer.read(false));
-  if (problem.symmetric && col + kPanel <= row) {
-    store_strip(d, problem.n, Placement::of(row, col, true), buffer.read(true));
+  const bool mirrored = problem.symmetric && col + kPanel <= row;
+  const StripBits bits = buffer.read(false);
+  store_strip(d, problem.n, Placement::of(row, col, false), bits);
+  if (mirrored) store_strip(d, problem.n, Placement::of(row, col, true), buffer.read(true));
+  if (problem.measure) {
+    const double squares = warp_reduce(sum_of_squares(decode(kF16, bits)), Sum{});
+    if (threadIdx.x % 32 == 0) strip_squares(problem, matrix, row, col) = (1 + mirrored) * squares;
   }
 }
 
@@ -79,7 +96,8 @@ struct Accumulators {
 #pragma unroll 1
     for (int term = 0; term < 2 && work.split == 0 && problem.c[term]; ++term) {
       add(problem, problem.c[term] + int64_t{work.matrix} * problem.m * problem.n,
-          problem.beta[term], first_row + lane / 4, first_col + lane % 4 * 2);
+          problem.beta[term] * evaluate(problem.beta_powers[term], problem, work.matrix),
+          first_row + lane / 4, first_col + lane % 4 * 2);
     }
   }
 

@@ -43,7 +43,9 @@ struct ProductKernel {
 std::vector<ProductKernel> mma_kernels();
 std::vector<ProductKernel> wgmma_kernels();
 
-// Follows a product launch, and does nothing unless it split k. Overwrites params.work.
+// These follow a product launch, and do nothing unless it split k or measures a result. They
+// overwrite params.work.
 void launch_split_sum(ProductParams& params, cudaStream_t stream);
+void launch_measure(ProductParams& params, cudaStream_t stream);
 
 }  // namespace lionk

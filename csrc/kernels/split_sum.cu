@@ -35,15 +35,9 @@ __global__ __launch_bounds__(32) void split_sum(const __grid_constant__ ProductP
 }  // namespace
 
 void launch_split_sum(ProductParams& params, cudaStream_t stream) {
-  const int problems = params.work.count;
-  params.work = {};
-  for (int i = 0; i < problems; ++i) {
-    const Problem& p = params.problems[i];
-    append(params.work, p.splits > 1 ? int64_t{p.count} * (p.m / kStripRows) * (p.n / kPanel) : 0);
-  }
-  if (params.work.total() > 0) {
-    launch<split_sum>(params, params.work.total(), 32, kStripBytes, stream);
-  }
+  launch_follow_up<split_sum>(params, 32, kStripBytes, stream, [](const Problem& p) {
+    return p.splits > 1 ? int64_t{p.count} * (p.m / kStripRows) * (p.n / kPanel) : 0;
+  });
 }
 
 }  // namespace lionk

@@ -30,7 +30,7 @@ struct Destination {
 
   LIONK_DEVICE Destination(const StageEntry& entry, int index, int row, int col)
       : matrix(entry.x + int64_t{index} * entry.run.panels() * kPanel * kPanel),
-        pitch(max(entry.run.panels_down(), entry.run.panels_across()) * kPanel),
+        pitch(entry.run.panels_along() * kPanel),
         placement(Placement::of(row, col, entry.run.tall())) {}
 };
 
@@ -87,8 +87,10 @@ __global__ __launch_bounds__(32 * kNormalizeWarps,
   const int common = shift(block_reduce<kNormalizeWarps>(largest, Largest{}, scratch + 32));
   if (block % sharers == 0 && threadIdx.x == 0) {
     const Coefficients* groups = params.context.groups;
-    const double norm = Largest{}(groups ? groups[run.operands.group].eps : 0.0, sqrt(total));
-    entry.scales[matrix] = norm == 0.0 ? 0.0 : ldexp(1.0 / norm, -common);
+    const double eps = groups && entry.takes_eps ? groups[run.operands.group].eps : 0.0;
+    const double norm = ldexp(Largest{}(eps, sqrt(total)), common);
+    // In double, since a tiny matrix under a large eps has a norm beyond fp32's range here.
+    entry.scalars[matrix] = {{norm == 0.0 ? 0.0f : static_cast<float>(-log2(norm))}};
   }
 
   // Each lane looks at one panel, and the warp rewrites those that need it.
@@ -117,22 +119,39 @@ __global__ __launch_bounds__(32 * kNormalizeWarps,
   }
 }
 
+// One block per panel. The signs are a hash of their position: no random state is involved.
+__global__ __launch_bounds__(256) void draw_sketch(const __grid_constant__ StageParams params) {
+  const int owner = params.blocks.owner(blockIdx.x);
+  const StageEntry& entry = params.entries[owner];
+  const int block = blockIdx.x - params.blocks.first[owner], across = entry.run.panels_along();
+  uint16_t* matrix = entry.sketch + int64_t{block / across} * across * kPanel * kPanel;
+  const uint32_t col = block % across * kPanel + threadIdx.x % kPanel;
+  for (int row = threadIdx.x / kPanel; row < kPanel; row += blockDim.x / kPanel) {
+    uint32_t bits = col * kPanel + row;
+    bits = (bits ^ bits >> 15) * 0x2c1b3c6du;
+    bits = (bits ^ bits >> 15) * 0x297a2d39u;
+    bits = (bits ^ bits >> 15) * 0x45d9f3b5u;
+    matrix[int64_t{row} * across * kPanel + col] = ptx::pack_f16(bits >> 31 ? -kGain : kGain, 0.0f);
+  }
+}
+
 }  // namespace
 
 void launch_stage(StageParams& params, const int* counts, int runs, cudaStream_t stream) {
-  params.blocks = {};
-  for (int i = 0; i < runs; ++i) {
-    append(params.blocks, int64_t{counts[i]} * params.entries[i].run.panels());
-  }
-  launch<stage_momentum>(params, params.blocks.total(), 32 * kStageWarps,
+  const auto deal = [&](auto blocks_per_matrix) {
+    params.blocks = {};
+    for (int i = 0; i < runs; ++i) {
+      append(params.blocks, int64_t{counts[i]} * blocks_per_matrix(params.entries[i]));
+    }
+    return params.blocks.total();
+  };
+  int blocks = deal([](const StageEntry& e) { return e.run.panels(); });
+  launch<stage_momentum>(params, blocks, 32 * kStageWarps,
                          kStageWarps * (kStripBytes + sizeof(double)), stream);
-
-  params.blocks = {};
-  for (int i = 0; i < runs; ++i) {
-    append(params.blocks, int64_t{counts[i]} * normalize_blocks(params.entries[i].run));
-  }
-  launch<normalize>(params, params.blocks.total(), 32 * kNormalizeWarps, 64 * sizeof(double),
-                    stream);
+  blocks = deal([](const StageEntry& e) { return normalize_blocks(e.run); });
+  launch<normalize>(params, blocks, 32 * kNormalizeWarps, 64 * sizeof(double), stream);
+  blocks = deal([](const StageEntry& e) { return e.sketch ? e.run.panels_along() : 0; });
+  if (blocks > 0) launch<draw_sketch>(params, blocks, 256, 0, stream);
 }
 
 }  // namespace lionk

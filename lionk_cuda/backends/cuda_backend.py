@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import chunks, programs
+from .. import chunks, iterations
 from ..tensors import Context, Item, Run, Tensors, Work
 from . import launches, tiles
 from .runtime import Runtime
@@ -72,7 +72,7 @@ class CudaBackend:
             )
             for batches in chunks.chunk(
                 runs,
-                functools.partial(programs.cheapest, symmetric_cost=0.5, gram=True),
+                functools.partial(iterations.cheapest, symmetric_cost=0.5, gram=True),
                 launches.bytes_per_matrix,
                 workspace_bytes,
                 native.MAX_RUNS,

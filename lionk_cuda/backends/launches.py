@@ -8,12 +8,11 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from ..chunks import Batch
-from ..programs import INPUT, Product, Program
+from ..programs import FIRST_RESULT, INPUT, SCALARS, SKETCH, Powers, Product, Program
 from . import tiles
 
-PANEL = 64
-# Entries of a large iterate are near fp16's subnormals, so they are stored times this.
-GAIN = 64.0
+PANEL, STRIP_ROWS, GAIN = 64, 16, 64.0  # as in csrc/
+MISSING = -1
 # The kernels add the lower terms before multiplying by alpha, so alpha cannot be quite zero.
 NEGLIGIBLE = 2.0**-40
 
@@ -31,8 +30,10 @@ class RunPlan(NamedTuple):
     cols: int
     matrices: int
     x: int
+    sketch: int
     squares: int
-    scales: int
+    scalars: int
+    takes_eps: bool
 
 
 class ProblemPlan(NamedTuple):
@@ -41,15 +42,17 @@ class ProblemPlan(NamedTuple):
     a: int
     b: int
     d: int
-    terms: list[tuple[int, float]]
+    terms: list[tuple[int, float, list[int]]]
     m: int
     n: int
     k: int
     matrices: int
     alpha: float
+    powers: list[int]
     gamma: float
-    scales: int
-    scale_power: int
+    scalars: int
+    squares: int
+    measure: int
     symmetric: bool
     splits: int
     partials: int
@@ -74,13 +77,14 @@ class _Placed(NamedTuple):
     matrices: int
     first_matrix: int
     buffers: list[int]
-    scales: int
+    scalars: int
+    squares: int
 
 
 def _statistics_bytes(program: Program) -> int:
-    """A sum of squares for each panel and a scale. Rounded up, it keeps every buffer aligned."""
+    """The scalars, and a sum of squares for each strip or panel. It keeps all buffers aligned."""
     n, m = program.shapes[INPUT]
-    return -(-(8 * (n * m // PANEL**2) + 4) // 256) * 256
+    return -(-4 * (SCALARS + n * m // (STRIP_ROWS * PANEL)) // 256) * 256
 
 
 def _buffer_bytes(program: Program) -> list[int]:
@@ -100,25 +104,31 @@ def _place(batches: Sequence[Batch]) -> tuple[list[RunPlan], list[_Placed], int]
         for length in _buffer_bytes(batch.program):
             buffers.append(end)
             end += size * length
-        n, m = batch.program.shapes[INPUT]
-        panels = n * m // PANEL**2
-        x, squares, scales = buffers[INPUT], end, end + 8 * panels * size
-        placed.append(_Placed(batch.program, size, first_matrix, buffers, scales))
+        program, scalars, squares = batch.program, end, end + 4 * SCALARS * size
+        placed.append(_Placed(program, size, first_matrix, buffers, scalars, squares))
+        lengths, index = _buffer_bytes(program), 0
         for slot, group, _, matrices in batch.runs:
             *geometry, count, scale = matrices
-            runs.append(RunPlan._make((slot, group, scale, *geometry, count, x, squares, scales)))
-            x, squares, scales = (
-                x + 2 * n * m * count,
-                squares + 8 * panels * count,
-                scales + 4 * count,
+            arrays = (
+                buffers[INPUT] + index * lengths[INPUT],
+                buffers[SKETCH] + index * lengths[SKETCH] if program.is_sketched else MISSING,
+                squares + index * 8 * (lengths[INPUT] // (2 * PANEL**2)),
+                scalars + index * 4 * SCALARS,
             )
+            fields = slot, group, scale, *geometry, count, *arrays, program.takes_eps
+            runs.append(RunPlan._make(fields))
+            index += count
         end += size * _statistics_bytes(batch.program)
         first_matrix += size
     return runs, placed, end
 
 
+def _quarters(powers: Powers) -> list[int]:
+    return [round(4 * power) for power in powers]
+
+
 def _lower(batch: _Placed, index: int, splits: int, partials: int) -> ProblemPlan:
-    """Folds the gains into the coefficients. The input's own scale is known only on the device."""
+    """Folds the gains of the stored values into the coefficients."""
     p = batch.program.products[index]
     last = index == len(batch.program.products) - 1
 
@@ -132,16 +142,18 @@ def _lower(batch: _Placed, index: int, splits: int, partials: int) -> ProblemPla
     return ProblemPlan(
         a=address(p.a),
         b=address(p.b),
-        d=0 if last else address(index + 1),
-        terms=[(address(c), beta / gain(c) / alpha) for c, beta in p.terms],
+        d=MISSING if last else address(index + FIRST_RESULT),
+        terms=[(address(c), beta / gain(c) / alpha, _quarters(by)) for c, beta, by in p.terms],
         m=p.rows,
         n=p.cols,
         k=p.inner,
         matrices=batch.matrices,
         alpha=alpha * (1.0 if last else GAIN),
+        powers=_quarters(p.powers),
         gamma=p.gamma / alpha,
-        scales=batch.scales,
-        scale_power=(p.a, p.b).count(INPUT),
+        scalars=batch.scalars,
+        squares=batch.squares,
+        measure=p.measure,
         symmetric=p.symmetric,
         splits=splits,
         partials=partials,

@@ -8,10 +8,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .. import chunks, programs
+from .. import chunks, iterations
 from ..rule import Coefficients
 from ..tensors import Columns, Context, Item, Run, Tensors, Work
 from . import directions, packets, residual
+from .torch_products import execute
 
 # On a CPU, all passes over one piece find it in cache. Elsewhere pieces only bound the temporaries.
 CPU_PIECE, DEVICE_PIECE = 2**17, 2**25
@@ -149,15 +150,18 @@ class TorchBackend:
     def orthogonalize(self, runs: Sequence[Run], workspace_bytes: int, assign: bool) -> Work:
         if self.device.type == "cpu":
             workspace_bytes = min(workspace_bytes, CPU_WORKSPACE_BYTES)
+        polynomial = all(run.schedule.shrink_from is None for run in runs)
+
+        def iteration_dtype(exact: torch.dtype) -> torch.dtype:
+            # In 16 bits, torch rounds between the terms of a product. Only plain steps survive it.
+            return self.direction_dtype(exact) if polynomial else exact
 
         @functools.cache
         def batches(dtype: torch.dtype) -> list[chunks.Batch]:
-            # torch cannot skip half of a symmetric product. In 16 bits it also rounds the sum of
-            # a product's lower terms, which the Gram iteration does not survive.
-            gram = self.direction_dtype(dtype).itemsize > 2
+            gram = iteration_dtype(dtype).itemsize > 2
             planned = chunks.chunk(
                 runs,
-                functools.partial(programs.cheapest, symmetric_cost=1.0, gram=gram),
+                functools.partial(iterations.cheapest, symmetric_cost=1.0, gram=gram),
                 lambda p: dtype.itemsize * sum(r * c for r, c in (p.shapes[0], *p.shapes)),
                 workspace_bytes,
                 max_batches=1,
@@ -171,7 +175,7 @@ class TorchBackend:
             dtype = _exact(tensors.columns.weight[runs[0].slot].dtype)
             for batch in batches(dtype):
                 x = self._stage(batch, tensors.columns, step, dtype)
-                x = execute(batch.program, x.to(self.direction_dtype(dtype)))
+                x = execute(batch.program, x.to(iteration_dtype(dtype)))
                 self._deliver(batch, x, tensors.columns, step, assign)
 
         return work
@@ -180,7 +184,7 @@ class TorchBackend:
         self, batch: chunks.Batch, columns: Columns, step: _Step, dtype: torch.dtype
     ) -> Tensor:
         x = torch.empty(batch.size, *batch.program.shapes[0], dtype=dtype, device=self.device)
-        eps = []
+        takes_eps, eps = step.groups and batch.program.takes_eps, []
         for run, u in _shares(batch, x):
             g = step.gradient(run.matrices.view(columns.grad[run.slot]), dtype)
             if (momentum := _get(columns.momentum, run.slot)) is None:
@@ -189,7 +193,7 @@ class TorchBackend:
                 step.advance(step.groups[run.group], g, run.matrices.view(momentum), out=u)
             else:
                 u.copy_(step.advance(step.groups[run.group], g, run.matrices.view(momentum)))
-            eps += [step.groups[run.group].eps if step.groups else 0.0] * run.matrices.count
+            eps += [step.groups[run.group].eps if takes_eps else 0.0] * run.matrices.count
         floor = eps[0] if len(set(eps)) == 1 else x.new_tensor(eps).view(-1, 1, 1)
         return directions.normalize(x, (1, 2), floor)
 
@@ -212,18 +216,3 @@ def _shares(batch: chunks.Batch, x: Tensor) -> Iterator[tuple[Run, Tensor]]:
     parts = x.split([run.matrices.count for run in batch.runs])
     for run, part in zip(batch.runs, parts, strict=True):
         yield run, part.mT if run.matrices.rows > run.matrices.cols else part
-
-
-def execute(program: programs.Program, x: Tensor) -> Tensor:
-    """Runs `program` on a batch of normalised matrices, which it overwrites."""
-    buffers = [x, *(x.new_empty(len(x), *shape) for shape in program.shapes[1:])]
-    values = [buffers[buffer] for buffer in program.buffers]
-    for p, out in zip(program.products, values[1:], strict=True):
-        b = values[p.b].mT if p.transpose_b else values[p.b]
-        lower, beta = (values[p.terms[0][0]], p.terms[0][1]) if p.terms else (out, 0.0)
-        torch.baddbmm(lower, values[p.a], b, beta=beta, alpha=p.alpha, out=out)
-        for c, beta in p.terms[1:]:
-            out.add_(values[c], alpha=beta)
-        if p.gamma:
-            out.diagonal(dim1=1, dim2=2).add_(p.gamma)
-    return values[-1]

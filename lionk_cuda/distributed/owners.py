@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from .. import programs, schedules
+from .. import iterations, schedules
 from ..backends.packets import RECORD
 from ..layout import Layout, layout_of
 from ..rule import Rule
@@ -71,7 +71,7 @@ def _block(shared: Shared, region: Box, holders: Sequence[int]) -> Block:
     schedule, flops = schedules.resolve(shared.rule.schedule), 0.0
     for run in layout.matrices():
         n, m = sorted((run.rows, run.cols))
-        flops += run.count * programs.cheapest(schedule, n, m, 0.5, True).flops()
+        flops += run.count * iterations.cheapest(schedule, n, m, 0.5, True).flops()
     return Block(shared, region, holders, layout, flops)
 
 

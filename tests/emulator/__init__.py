@@ -55,6 +55,7 @@ class _Settings(ctypes.Structure):
         ("multiprocessors", ctypes.c_int),
         ("shared_bytes", ctypes.c_int),
         ("devices", ctypes.c_int),
+        ("ends_only", ctypes.c_int),
     )
 
 
@@ -93,6 +94,7 @@ def configured(**changes):
         until then. If False, they complete at issue.
     reverse (False): blocks, warps and lanes run from the last to the first.
     dry (False): launches are validated and recorded, but not run.
+    ends_only (0): unless 0, only this many blocks at each end of a grid are run.
     capability ((9, 0)), multiprocessors (3), shared_bytes (227 KB), devices (8): the hardware.
     """
     settings = _Settings.in_dll(_runtime(), "emulator_settings")

@@ -17,6 +17,7 @@ struct Settings {
   int multiprocessors = 3;
   int shared_bytes = 227 * 1024;
   int devices = 8;
+  int ends_only = 0;
 };
 
 extern "C" Settings emulator_settings;

@@ -198,6 +198,8 @@ std::string run_grid(const cudaLaunchConfig_t& config, const Call& call) {
 
   const uint64_t blocks = uint64_t{gridDim.x} * gridDim.y * gridDim.z;
   for (uint64_t i = 0; i < blocks && fault_reason.empty(); ++i) {
+    const uint64_t ends = settings().ends_only;
+    if (ends && i >= ends && i + ends < blocks) continue;
     const uint64_t b = settings().reverse ? blocks - 1 - i : i;
     blockIdx = {unsigned(b % gridDim.x), unsigned(b / gridDim.x % gridDim.y),
                 unsigned(b / gridDim.x / gridDim.y)};
