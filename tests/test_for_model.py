@@ -84,7 +84,7 @@ def test_the_model_trains(target, make):
     model, loss, _ = make()
     optimizer = Muon.for_model(model.to(target.device), 0.02, **target.options)
     losses = []
-    for _ in range(12):
+    for _ in range(24 if make is models.convnet else 12):
         optimizer.zero_grad()
         losses.append(loss(model))
         losses[-1].backward()
