@@ -1,5 +1,7 @@
 """One suite on one workload: its tensors, and the check of a contender against the oracle."""
 
+import functools
+import itertools
 from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -13,6 +15,7 @@ from .oracles import Oracle
 from .workloads import Workload
 
 CHECKED_STEPS = 2  # the second one tests momentum and decay
+DISTINCT = 7  # gradients of a shape that are kept for the check. Further matrices repeat them.
 
 
 def draw_gradient(shape: torch.Size, generator: torch.Generator) -> Tensor:
@@ -41,9 +44,15 @@ class Case:
             torch.zeros(shape, dtype=dtype, device=device, requires_grad=True) for shape in shapes
         ]
         generator = torch.Generator(device).manual_seed(0)
+
+        @functools.cache
+        def gradient(step: int, shape: torch.Size, which: int) -> Tensor:
+            return draw_gradient(shape, generator).to(dtype)
+
+        turns = {weight.shape: itertools.cycle(range(DISTINCT)) for weight in self.params}
         self._gradients = [
-            [draw_gradient(weight.shape, generator).to(dtype) for weight in self.params]
-            for _ in range(1 if suite == "msign" else CHECKED_STEPS)
+            [gradient(step, weight.shape, next(turns[weight.shape])) for weight in self.params]
+            for step in range(1 if suite == "msign" else CHECKED_STEPS)
         ]
         for weight in self.params:
             weight.grad = torch.empty_like(weight)

@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 
 import torch
 
+from lionk_cuda import schedules
 from lionk_cuda.backends import CudaBackend, runtime
-from lionk_cuda.backends.launches import PANEL, LaunchPlan, ProblemPlan
+from lionk_cuda.backends.launches import MISSING, PANEL, ChunkPlan, LaunchPlan, ProblemPlan
 from lionk_cuda.chunks import DEFAULT_WORKSPACE_BYTES
 from lionk_cuda.layout import layout_of
 from lionk_cuda.rule import Rule
@@ -19,7 +20,6 @@ from .report import markdown
 
 H100: dict[str, Any] = {"capability": (9, 0), "multiprocessors": 132, "shared_bytes": 227 * 1024}
 H100_CEILINGS = floors.Ceilings(flops=798e12, bandwidth=3.0e12, launch_seconds=0.0)
-STAGING_LAUNCHES = 2  # stage_momentum and normalize
 # For each fp32 weight: the gradient is read, and the momentum and the weight are read and written.
 STEP_BYTES = 4 + 2 * 4 + 2 * 4
 
@@ -39,8 +39,10 @@ class Counts(NamedTuple):
     workspace_bytes: int
 
 
-def runs_of(backend: CudaBackend, shapes: Sequence[Sequence[int]]) -> list[Run]:
-    rule = Rule("msign", "jordan", matrix="batch")
+def runs_of(
+    backend: CudaBackend, shapes: Sequence[Sequence[int]], schedule: str = "jordan"
+) -> list[Run]:
+    rule = Rule("msign", schedule, matrix="batch")
     layouts = (layout_of(torch.empty(shape, device="meta"), rule) for shape in shapes)
     slots = (Slot(index, 0, rule, layout, backend) for index, layout in enumerate(layouts))
     return [run for slot in slots for run in slot.runs()]
@@ -58,23 +60,30 @@ def _operand_bytes(launch: LaunchPlan, p: ProblemPlan) -> int:
     return p.matrices * (2 * (sum(read.values()) + written) + partial_sums)
 
 
+def _launches(plan: ChunkPlan) -> int:
+    """stage_momentum and normalize, the products, and the kernels that only some of them need."""
+    draw_sketch = any(run.sketch != MISSING for run in plan.runs)
+    split_sum = sum(any(p.splits > 1 for p in launch.problems) for launch in plan.launches)
+    measure = sum(any(p.measure for p in launch.problems) for launch in plan.launches)
+    return 2 + len(plan.launches) + draw_sketch + split_sum + measure
+
+
 def count(
     backend: CudaBackend,
     workload: workloads.Workload,
+    schedule: str = "jordan",
     workspace_bytes: int = DEFAULT_WORKSPACE_BYTES,
 ) -> Counts:
-    """Leaves out the panels' sums of squares, which are 8 bytes for 4,096 weights."""
-    plans = backend.plan(runs_of(backend, workload.shapes), workspace_bytes)
-    launches = [launch for plan in plans for launch in plan.launches]
-    problems = [(launch, p) for launch in launches for p in launch.problems]
-    split_sums = sum(any(p.splits > 1 for p in launch.problems) for launch in launches)
+    """Leaves out sums of squares (8 bytes for 4,096 weights), and the writing of a sketch."""
+    plans = backend.plan(runs_of(backend, workload.shapes, schedule), workspace_bytes)
+    problems = [(launch, p) for plan in plans for launch in plan.launches for p in launch.problems]
     runs = [run for plan in plans for run in plan.runs]
     stepped = STEP_BYTES * sum(run.matrices * run.rows * run.cols for run in runs)
     panels = sum(run.matrices * -(-run.rows // PANEL) * -(-run.cols // PANEL) for run in runs)
     staged = 2 * PANEL**2 * panels
     return Counts(
         chunks=len(plans),
-        launches=STAGING_LAUNCHES * len(plans) + len(launches) + split_sums,
+        launches=sum(map(_launches, plans)),
         least_bytes=stepped + staged,
         most_bytes=stepped + 3 * staged,
         operand_bytes=sum(_operand_bytes(launch, p) for launch, p in problems),
@@ -86,10 +95,10 @@ def count(
     )
 
 
-def tables(backend: CudaBackend, chosen: Sequence[workloads.Workload]) -> str:
+def tables(backend: CudaBackend, chosen: Sequence[workloads.Workload], schedule: str) -> str:
     counted, bounds = [], []
     for workload in chosen:
-        found, weights = count(backend, workload), workload.weights
+        found, weights = count(backend, workload, schedule), workload.weights
         least = floors.least_flops(workload.shapes)
         counted.append(
             [
@@ -118,7 +127,7 @@ def tables(backend: CudaBackend, chosen: Sequence[workloads.Workload]) -> str:
     ]
     return "\n\n".join(
         [
-            f"Counted, on the {backend.kernel} kernel:",
+            f"Counted, for {schedule} on the {backend.kernel} kernel:",
             markdown(["Workload", "Matrices", "Chunks", "Launches", *sizes], counted),
             f"Bounds in ms, at {H100_CEILINGS.flops / 1e12:.0f} TFLOP/s and "
             f"{H100_CEILINGS.bandwidth / 1e12:.1f} TB/s:",
@@ -133,13 +142,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.counts", description=__doc__)
     parser.add_argument("--workloads", nargs="+", default=list(workloads.named()))
     parser.add_argument("--kernel", default="wgmma", help="a family or a tile (default: wgmma)")
+    parser.add_argument("--schedule", choices=schedules.NAMED, default="jordan")
     options = parser.parse_args()
     try:
         chosen = [workloads.parse(text) for text in options.workloads]
         backend = CudaBackend.create(DescribedH100(), torch.device("cuda:0"), options.kernel)
     except (ValueError, RuntimeError) as error:
         parser.error(str(error))
-    print(tables(backend, chosen))
+    print(tables(backend, chosen, options.schedule))
 
 
 if __name__ == "__main__":

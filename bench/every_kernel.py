@@ -6,9 +6,11 @@ from typing import Any
 import torch
 
 from lionk_cuda import LionK, msign, schedules
-from lionk_cuda.backends import CudaBackend, runtime, tiles
+from lionk_cuda.backends import CudaBackend, packets, runtime, tiles
+from lionk_cuda.backends.coefficient_table import CoefficientTable
 from lionk_cuda.doctor import MSIGN_SHAPES
-from lionk_cuda.rule import DIRECTIONS, KERNEL_DTYPES
+from lionk_cuda.rule import DIRECTIONS, KERNEL_DTYPES, Coefficients
+from lionk_cuda.tensors import Columns, Context, Item, Tensors
 
 from . import meters
 
@@ -26,11 +28,27 @@ def _step(device: torch.device, shapes: Sequence[Sequence[int]], **options: Any)
     print(f"ran {options}", flush=True)
 
 
+def _exchange(device: torch.device, size: int = 5003) -> None:
+    """The two kernels of a step on several ranks, which need no process group themselves."""
+    backend = CudaBackend.create(runtime.current, device, "mma")
+    groups, table = [Coefficients.of(0.1, 0.1, 0.9, 0.9)], CoefficientTable(device, 1)
+    table.update(groups)
+    arrays = {role: [torch.randn(size).to(device)] for role in ("weight", "grad", "momentum")}
+    lengths = {"write_packets": packets.packets_size(size), "step_along": packets.HEADER + size}
+    for kernel, length in lengths.items():
+        message = torch.ones(length, dtype=torch.float16, device=device)
+        tensors = Tensors(Columns.of(direction=[message], **arrays))
+        backend.sweep(kernel, [Item(0, 0)])(tensors, Context(groups, table.tensor))
+        meters.wait(device)
+        print(f"ran {kernel}", flush=True)
+
+
 def run(device: torch.device) -> None:
     """mma goes before wgmma, so that a fault in the second leaves the first one checked."""
     for direction in (*(name for name in DIRECTIONS if name != "msign"), torch.sign):
         _step(device, MSIGN_SHAPES, direction=direction, threshold=0.5, kernel="mma")
     _step(device, MSIGN_SHAPES, normuon=True, skip_nonfinite=True, kernel="mma")
+    _exchange(device)
     for schedule in schedules.NAMED:
         _step(device, MSIGN_SHAPES, schedule=schedule, kernel="mma")
     # Enough matrices that some persistent blocks take three tiles in a row.

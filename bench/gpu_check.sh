@@ -30,27 +30,28 @@ stage() {
     "$(tail -n 1 "$work/$name.txt")" | tee -a "$work/verdicts"
 }
 
-# The limits add up to 462 s, the time to kill each stage included.
+# The build ends by 220 s, the checks by 355 s and the timings by 475 s.
 # Without this stage, a host with no GPU would pass by skipping every test.
 stage doctor.log gpu 30 "$python" -c \
   'import torch; print(torch.cuda.get_device_name(), torch.cuda.get_device_capability())' &
-stage build.log build 140 "$python" -m pip install --verbose --no-build-isolation --no-deps \
+stage build.log build 220 "$python" -m pip install --verbose --no-build-isolation --no-deps \
   --no-index --target "$work/site" .
 wait
 kernels=(mma)
 grep -qF '(9, 0)' "$work/gpu.txt" && kernels+=(wgmma)
 
 # These share the GPU. A fault spoils its whole process, so wgmma's tests have their own.
+left=$((355 - SECONDS))
 pytest=("$python" -m pytest -m gpu -v --tb=short --maxfail 20 -p no:cacheprovider
   --continue-on-collection-errors)
-stage doctor.log doctor 200 "$python" -m lionk_cuda doctor &
-stage tests.log tests-mma 200 "${pytest[@]}" --basetemp "$work/mma" -k "not wgmma" &
+stage doctor.log doctor "$left" "$python" -m lionk_cuda doctor &
+stage tests.log tests-mma "$left" "${pytest[@]}" --basetemp "$work/mma" -k "not wgmma" &
 if [[ ${kernels[-1]} == wgmma ]]; then
-  stage tests.log tests-wgmma 200 "${pytest[@]}" --basetemp "$work/wgmma" -k wgmma &
+  stage tests.log tests-wgmma "$left" "${pytest[@]}" --basetemp "$work/wgmma" -k wgmma &
 fi
 for tool in memcheck racecheck synccheck; do
   # Without torch's cache each tensor is an allocation of its own, whose bounds memcheck knows.
-  PYTORCH_NO_CUDA_MEMORY_CACHING=1 stage sanitizer.log "$tool" 200 compute-sanitizer \
+  PYTORCH_NO_CUDA_MEMORY_CACHING=1 stage sanitizer.log "$tool" "$left" compute-sanitizer \
     --tool "$tool" --kernel-name kns=lionk --report-api-errors no --error-exitcode 1 \
     --launch-timeout 100 "$python" -m bench.every_kernel &
 done

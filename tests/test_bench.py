@@ -4,6 +4,7 @@ import functools
 import json
 import math
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -31,7 +32,7 @@ from bench.case import Case, draw_gradient
 from bench.compare import Row, compare
 from bench.contenders import Contender
 from emulated import emulated
-from lionk_cuda import reference, schedules
+from lionk_cuda import iterations, reference, schedules
 from lionk_cuda.backends import CudaBackend, tiles
 
 CPU = torch.device("cpu")
@@ -117,6 +118,13 @@ def test_counted_launches_are_those_of_a_real_step(h100, name):
     assert found.workspace_bytes <= 2**30
 
 
+@pytest.mark.parametrize("schedule", schedules.NAMED)
+def test_launches_are_counted_for_every_schedule(h100, schedule):
+    build = functools.partial(lionk_cuda.Muon, kernel=h100.kernel, schedule=schedule)
+    log = launches_of_a_step(build, WORKLOADS["llama-1b"].shapes)
+    assert len(log) == counts.count(h100, WORKLOADS["llama-1b"], schedule).launches
+
+
 @pytest.mark.parametrize("name", ["gpt2", "llama-1b"])
 def test_counted_flops_are_those_of_the_launched_tiles(name):
     """The mma kernel has a block for each tile. With one shape, a launch has one k."""
@@ -161,7 +169,7 @@ def test_launches_do_not_grow_with_the_layers_of_a_chunk(h100, name):
         deep = workload._replace(layers=layers)
         [plan] = h100.plan(counts.runs_of(h100, deep.shapes), 2**40)
         without_sums.add(len(plan.launches))
-        in_all.append(counts.count(h100, deep, 2**40).launches)
+        in_all.append(counts.count(h100, deep, workspace_bytes=2**40).launches)
     assert without_sums == {
         sum(launch.block[0] > 32 for launch in launches_of_a_step(build, workload.layer)) - 2
     }
@@ -170,7 +178,7 @@ def test_launches_do_not_grow_with_the_layers_of_a_chunk(h100, name):
 
 def test_counts_and_host_time_print_their_tables(h100, monkeypatch):
     monkeypatch.setattr(host, "STEPS", 2)
-    assert "22.0 to 26.0" in counts.tables(h100, [WORKLOADS["gpt2"]])
+    assert "22.0 to 26.0" in counts.tables(h100, [WORKLOADS["gpt2"]], "jordan")
     with emulator.recorded() as log:
         lines = host.table(CPU, sizes=[3]).splitlines()
     assert [line.split("|")[1].strip() for line in lines[-2:]] == ["Muon, mma", "Muon, wgmma"]
@@ -305,7 +313,7 @@ def test_peak_bytes_counts_what_is_held_at_once():
 def test_the_sweep_recovers_the_costs_behind_its_timings(monkeypatch):
     """In place of the profiler, each mma block is charged a cost for its tile's k."""
     hertz, cost, batch = 1e9, tiles.Cost(900, 2500), (40, 128, 1024)
-    program = lionk_cuda.programs.cheapest(schedules.resolve("jordan"), *batch[1:], 0.5, True)
+    program = iterations.cheapest(schedules.resolve("jordan"), *batch[1:], 0.5, True)
 
     def profiler(call, device):
         with emulator.recorded() as log:
@@ -328,7 +336,14 @@ def test_the_sweep_recovers_the_costs_behind_its_timings(monkeypatch):
     assert sweep.tables(products, hertz).count("Cost(900, 2500),  # within 0%") == 3
 
 
-def test_the_sanitizer_run_reaches_every_tile(h100):
+def test_the_sanitizer_run_reaches_every_kernel(h100, monkeypatch):
+    swept, original = set(), CudaBackend.sweep
+
+    def spy(backend, kernel, items):
+        work = original(backend, kernel, items)
+        return lambda *arguments: (swept.add(kernel), work(*arguments))
+
+    monkeypatch.setattr(CudaBackend, "sweep", spy)
     with emulator.recorded() as log:
         every_kernel.run(CPU)
     launched = {(launch.params.split(":")[-1], launch.shared_bytes) for launch in log}
@@ -337,6 +352,8 @@ def test_the_sanitizer_run_reaches_every_tile(h100):
             (f"{kind}Params", kernel.shared_bytes) for kind in ("Product", "Update")
         } <= launched
     assert any("Product" in launch.params and launch.block[0] == 32 for launch in log)  # split_sum
+    source = (Path(__file__).parents[1] / "csrc/kernels/elementwise.cu").read_text()
+    assert swept == set(re.findall(r'\{"(\w+)",', source))
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the kernels are for Linux")
