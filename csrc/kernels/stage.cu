@@ -36,7 +36,7 @@ struct Destination {
 
 // One block per panel, one warp per strip.
 __global__ __launch_bounds__(32 * kStageWarps,
-                             4) void stage_momentum(const __grid_constant__ StageParams params) {
+                             3) void stage_momentum(const __grid_constant__ StageParams params) {
   const int owner = params.blocks.owner(blockIdx.x);
   const StageEntry& entry = params.entries[owner];
   const Run& run = entry.run;

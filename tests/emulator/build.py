@@ -117,10 +117,11 @@ def extension(source, sanitize):
             f"-DPYBIND11_COMPILER_TYPE='\"{name}\"'",
         ]
     )
-    kernel_level = "-O1" if sanitize else "-O2"
+    level = "-O1" if sanitize else "-O2"
     return _built(
         _build_folder() / name / f"{name}.so",
-        {file: f"{flags} {kernel_level if file.suffix == '.cu' else '-O0'}" for file in files},
+        # The bindings are slow to optimise, and nothing is gained by it.
+        {file: f"{flags} {'-O0' if file.name == 'module.cpp' else level}" for file in files},
         f"{sanitizers} {shlex.quote(str(_runtime_path()))}",
     )
 
