@@ -42,7 +42,7 @@ def _cut(count: int, placement: Placement) -> shards.Cut:
     if type(placement) is Shard:
         return shards.Cut(count, placement.dim)
     if type(placement) is _StridedShard:
-        return shards.Cut(count, placement.dim, placement.split_factor)
+        return shards.Cut(count, placement.dim, int(placement.split_factor))
     raise ValueError(
         f"its placement {placement!r} is not supported: redistribute it to Shard or Replicate"
     )

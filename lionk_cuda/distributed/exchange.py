@@ -55,6 +55,7 @@ class _Holder:
         self._flag_places = torch.tensor([at for _, at in route.flags], device=backend.device)
         self._pieces = [p for p in route.pieces if columns.grad[p.block.shared.slot] is not None]
         self._sent = [piece for piece in self._pieces if piece.packets is not None]
+        self._packets = [piece.packets for piece in self._pieces if piece.packets is not None]
         self._write_packets = backend.sweep("write_packets", _items(self._sent))
         self._step_along = backend.sweep("step_along", _items(self._pieces))
 
@@ -63,17 +64,13 @@ class _Holder:
         message = self._allocate(sum(self.route.sent), dtype=flags.dtype, device=flags.device)
         message.index_copy_(0, self._flag_places, flags)
         if self._sent:
-            places = [
-                message.narrow(0, p.packets, packets.packets_size(p.size)) for p in self._sent
-            ]
+            places = [message[place] for place in self._packets]
             self._write_packets(_tensors(self._sent, columns, places), context)
         return message
 
     def apply(self, directions: Tensor, columns: Columns, context: Context) -> None:
         if self._pieces:
-            places = [
-                directions.narrow(0, p.direction, packets.HEADER + p.size) for p in self._pieces
-            ]
+            places = [directions[piece.direction] for piece in self._pieces]
             self._step_along(_tensors(self._pieces, columns, places), context)
         if self.route.variances:
             exact = directions.view(packets.exact_dtype(directions.dtype))

@@ -61,7 +61,6 @@ def batch_axes(ndim: int, rule: Rule) -> int:
     return ndim - 2 if rule.matrix == "batch" else 0
 
 
-@functools.lru_cache(maxsize=1024)
 def whole_layout(shape: tuple[int, ...], rule: Rule) -> Layout:
     return layout_of(torch.empty(shape, device="meta"), rule)
 
@@ -98,11 +97,12 @@ def assign(parameters: tuple[Shared, ...], workspace_bytes: int, itemsize: int) 
     """The costliest block first, each to the holder with the least work in the chunk.
 
     A chunk ends when that holder's buffers, of `itemsize` bytes an element, would outgrow a share
-    of the workspace. It can always give every rank one block, or ranks would stand idle.
+    of the workspace. It can always give every rank one block, and as much as another rank has, or
+    ranks would stand idle.
     """
     ranks = len(parameters[0].sharding.boxes)
-    limit = workspace_bytes // WORKSPACE_SHARES // itemsize
-    blocks = [block for shared in parameters for block in _blocks(shared, limit // 2)]
+    limit = workspace_bytes // WORKSPACE_SHARES // 2 // itemsize  # a transfer has two buffers
+    blocks = [block for shared in parameters for block in _blocks(shared, limit)]
     chunks: list[Chunk] = []
     total = [0.0] * ranks
     work, owned, held = total.copy(), [0] * ranks, 0
@@ -115,8 +115,7 @@ def assign(parameters: tuple[Shared, ...], workspace_bytes: int, itemsize: int) 
         # Directions go back to every replica. The first holder has the largest piece.
         returned = size * (max(block.shared.sharding.replicas) + 1)
         piece = RECORD * math.ceil(size_of(block.piece(block.holders[0])) / RECORD)
-        most = max(*owned, owned[owner] + returned)
-        full = most + max(most, held + piece) > limit
+        full = max(owned[owner] + returned, held + piece) > max(limit, *owned)
         if not chunks or (owned[owner] and full) or len(chunks[-1][owner]) == RECORD:
             chunks.append([[] for _ in range(ranks)])
             work, owned, held = [0.0] * ranks, [0] * ranks, 0

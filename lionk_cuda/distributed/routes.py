@@ -39,8 +39,8 @@ class Piece(NamedTuple):
     block: Block
     start: int  # in the local tensor
     size: int
-    packets: int | None  # in what it sends, unless another replica sends them
-    direction: int  # in what comes back
+    packets: slice | None  # in what it sends, unless another replica sends them
+    direction: slice  # in what comes back
 
 
 def _repeated(view: View, count: int, step: int) -> View:
@@ -99,9 +99,11 @@ class Holding:
             for block in blocks:
                 if size := _piece_size(block, rank):
                     start = block.lead(rank) * size_of(block.piece(rank)[1:])
-                    sends = _sends(block, rank, owner)
-                    self.pieces.append(Piece(block, start, size, sent if sends else None, received))
-                    sent += packets_size(size) if sends else 0
+                    length = packets_size(size) if _sends(block, rank, owner) else 0
+                    packets = slice(sent, sent + length) if length else None
+                    direction = slice(received, received + HEADER + size)
+                    self.pieces.append(Piece(block, start, size, packets, direction))
+                    sent += length
                     received += HEADER + _aligned(size)
                 if block.neurons and rank in block.holders:
                     self.variances.append((block, received))

@@ -5,7 +5,7 @@ import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -135,14 +135,36 @@ class ShardedStepper(Stepper):
         self, groups: Sequence[Group], states: States, grad_scale: Any, found_inf: Any
     ) -> None:
         self._weights = [weight for group in groups for weight in group.params]
-        if found_inf is not None and self._weights:
-            found_inf = torch.as_tensor(found_inf).to(
-                self._weights[0].device, torch.float32, copy=True
-            )
+        sharded = [weight for weight in self._weights if isinstance(weight, DTensor)]
+        if found_inf is not None:
+            found_inf = torch.as_tensor(found_inf).to(self._device, torch.float32, copy=True)
             self._agree(found_inf)
+        if (parting := self._replicas_would_part(groups)) is not None:
+            if sharded:
+                self._agree(parting)
+            if not self.skip_nonfinite:  # which counts every skip itself
+                self.skipped = self.skipped.to(self._device).add_(parting != 0)
+            found_inf = parting if found_inf is None else found_inf + parting
         super().step(groups, states, grad_scale, found_inf)
-        stepped = [w for w in self._weights if isinstance(w, DTensor) and w.grad is not None]
-        torch.autograd.graph.increment_version(stepped)
+        torch.autograd.graph.increment_version([w for w in sharded if w.grad is not None])
+
+    @property
+    def _device(self) -> torch.device:
+        return self._weights[0].device
+
+    def _replicas_would_part(self, groups: Sequence[Group]) -> Tensor | None:
+        """Whether they have different gradients missing among the tensors that each steps alone."""
+        if len(self._replicas) < 2:
+            return None
+        missing = bytes(
+            weight.grad is None
+            for group in groups
+            if group.rule.direction != "msign"
+            for weight in group.params
+            if not isinstance(weight, DTensor)
+        )
+        group = self._process_group(self._replicas)
+        return _differs(zlib.crc32(missing), group, self._device).float() if missing else None
 
     def _gather(
         self, weights: list[Tensor], states: States, grads: Column | None = None
@@ -187,7 +209,11 @@ class ShardedStepper(Stepper):
             group, backend, _ = key
             digest = self._digest(team)
             if self._checked.get(key) != digest:
-                _check_same(digest, group, backend.device)
+                if _differs(digest, group, backend.device):
+                    raise RuntimeError(
+                        "the ranks disagree about the matrices they share: give each the same "
+                        "parameters in the same order, with the same requires_grad and options"
+                    )
                 self._checked[key] = digest
             plan.add(backend, exchange(team, columns, backend, group, self.workspace_bytes))
         return plan
@@ -198,9 +224,8 @@ class ShardedStepper(Stepper):
             (
                 shared.sharding.shape,
                 sorted(shared.sharding.cut_axes),
-                shared.rule._replace(
-                    schedule=schedules.resolve(shared.rule.schedule).steps, backend="", kernel=""
-                ),
+                shared.rule._replace(schedule="", backend="", kernel=""),
+                schedules.resolve(shared.rule.schedule),
             )
             for shared in team
         ]
@@ -213,7 +238,7 @@ def _process_group_of(holders: Ranks | DeviceMesh) -> dist.ProcessGroup:
             return holders.get_group(holders.shape.index(holders.size()))
         holders = tuple(sorted(holders.mesh.flatten().tolist()))
     if len(holders) == dist.get_world_size():
-        return dist.group.WORLD
+        return cast(dist.ProcessGroup, dist.group.WORLD)
     return dist.new_group(list(holders), use_local_synchronization=True)
 
 
@@ -228,11 +253,9 @@ def _check_shard(weight: DTensor, box: shards.Box) -> None:
         raise TypeError("it is a DTensor, and its gradient is no DTensor on the same mesh")
 
 
-def _check_same(digest: int, group: dist.ProcessGroup, device: torch.device) -> None:
-    extremes = torch.tensor([digest, -digest], device=device)
+def _differs(digest: int, group: dist.ProcessGroup, device: torch.device) -> Tensor:
+    """Whether any two ranks have different digests. The answer stays on the device."""
+    extremes = torch.full((2,), digest, dtype=torch.int64, device=device)
+    extremes[1].neg_()
     dist.all_reduce(extremes, dist.ReduceOp.MAX, group)
-    if extremes.sum():
-        raise RuntimeError(
-            "the ranks disagree about the matrices they share: give each the same parameters in "
-            "the same order, with the same requires_grad, options and workspace_bytes"
-        )
+    return extremes.sum() != 0

@@ -42,6 +42,28 @@ def test_a_matrix_is_stepped_only_if_every_rank_has_its_gradient(ranks, layout, 
     assert_same_on_all_ranks(x for part in twins.parts for x in twins.spread.state[part].values())
 
 
+@pytest.mark.parametrize("skip_nonfinite", [False, True])
+@pytest.mark.parametrize("precision", ["torch", "kernels"])
+@on_ranks(3)
+def test_replicas_skip_a_step_that_would_part_them(ranks, precision, skip_nonfinite):
+    def mixed(weights, **options):
+        return muon(
+            [{"params": weights[:1]}, {"params": weights[1:], "direction": "adamw"}], **options
+        )
+
+    with precision_of(precision) as dtype:
+        twins = Twins(mixed, SHAPES, dtype=dtype, skip_nonfinite=skip_nonfinite)
+        twins.train(1)
+        twins.parts[1 + dist.get_rank()].grad = None
+        twins.spread.step()
+        twins.draw()
+        twins.parts[1].grad = twins.wholes[1].grad = None  # on all ranks, it is no reason to skip
+        twins.step()
+    twins.check(TOLERANCES[precision])
+    assert_same_on_all_ranks(twins.parts)
+    assert twins.spread.skipped_steps == 1
+
+
 @on_ranks(3)
 def test_replicas_stay_identical_even_if_their_gradients_differ(ranks):
     twins = Twins(muon, SHAPES, dtype=torch.float32)
@@ -169,6 +191,17 @@ def test_deepcopy_and_pickle(ranks, layout):
         twins.parts, twins.spread = duplicate((twins.parts, twins.spread))
         twins.train(1)
         twins.check()
+
+
+@on_ranks(4)
+def test_a_subgroup_shares_the_work_and_survives_pickling(ranks):
+    twins = Twins(muon, SHAPES)
+    twins.spread = muon(twins.parts, process_group=mesh(2, 2).get_group("model"))
+    torch.manual_seed(dist.get_rank() // 2)  # the two pairs have nothing to do with each other
+    twins.train(1)
+    twins.parts, twins.spread = pickle.loads(pickle.dumps((twins.parts, twins.spread)))
+    twins.train(1)
+    twins.check()
 
 
 @on_ranks(2)

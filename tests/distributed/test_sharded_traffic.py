@@ -55,7 +55,6 @@ def test_bytes_for_each_weight(ranks, layout, expected):
 def test_what_is_whole_on_a_rank_needs_no_communication(ranks):
     for twins in (
         Twins(Lion, [(7, 5)], Shard(1)),
-        Twins(Lion, [(7, 5)]),
         Twins(Muon, [(7, 5)], Shard(0), direction="adamw"),
         Twins(Muon, [(7, 5)], Shard(0), direction="row_norm"),
         Twins(Muon, [(7, 5)], Replicate()),

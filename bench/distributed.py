@@ -1,0 +1,181 @@
+"""Times the step under FSDP2 beside torch.optim.Muon, or calculates the plans of large jobs.
+
+torchrun --nproc-per-node 2 -m bench.distributed [--workloads gpt2 8x512x2048]
+python -m bench.distributed --plans
+"""
+
+import argparse
+import os
+import statistics
+import time
+from collections.abc import Callable, Iterator, Sequence
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+from tabulate import tabulate
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import distribute_tensor
+
+from lionk_cuda import Muon
+from lionk_cuda.chunks import DEFAULT_WORKSPACE_BYTES
+from lionk_cuda.distributed import owners, routes, shards
+from lionk_cuda.distributed.dtensors import unwrap
+from lionk_cuda.rule import Rule
+
+from . import machine, workloads
+from .workloads import Shape
+
+MODELS = {
+    "Llama 8B": workloads.named()["llama-8b"].layer * 32,
+    "Llama 70B": ((*[(8192, 8192), (1024, 8192), (28672, 8192)] * 2, (8192, 28672)) * 80),
+}
+PLANS = ((8, 1), (32, 1), (128, 1), (512, 1), (512, 8))  # ranks, and replicas among them
+CPU_WORKLOADS = ("8x256x256,4x1024x256,4x256x1024", "64x128x128")
+TOLERANCE = 0.1  # between steps. torch's bf16 iteration errs by 0.01 to 0.03.
+
+Step = Callable[[], object]
+
+
+def plan(shapes: Sequence[Shape], ranks: int, replicas: int) -> dict[str, object]:
+    """What the optimizer's own planner decides, for fp32 or 16-bit weights sharded by rows."""
+    cuts = shards.Cut(replicas, None), shards.Cut(ranks // replicas, 0)
+    parameters = tuple(
+        owners.Shared(slot, 0, Rule("msign", "jordan"), shards.sharding(shape, cuts))
+        for slot, shape in enumerate(shapes)
+    )
+    chunks = owners.assign(parameters, DEFAULT_WORKSPACE_BYTES, 2)
+    flops = torch.tensor([[sum(b.flops for b in blocks) for blocks in chunk] for chunk in chunks])
+    sent, buffers = [0] * ranks, 0
+    for chunk in chunks:
+        for rank in range(ranks):
+            holding, owning = routes.Holding(chunk, rank, 2), routes.Owning(chunk, rank, 2)
+            there, back = sum(holding.sent), sum(owning.sent)
+            sent[rank] += 2 * (there + back - holding.sent[rank] - owning.sent[rank])
+            out, home = there + sum(owning.received), back + sum(holding.received)
+            # Two chunks are under way in each direction, beside the whole matrices in fp32.
+            buffers = max(buffers, 2 * (2 * out + 2 * home) + 4 * owning.starts[-1])
+    return {
+        "ranks": f"{ranks}" if replicas == 1 else f"{replicas} x {ranks // replicas}",
+        "chunks": len(chunks),
+        "balance": f"{flops.sum() / ranks / flops.amax(1).sum():.0%}",
+        "busiest rank, TFLOP": f"{flops.sum(0).max() / 1e12:.1f}",
+        "sent a rank, mean GB": f"{sum(sent) / ranks / 1e9:.2f}",
+        "most GB": f"{max(sent) / 1e9:.2f}",
+        "bytes a weight": f"{sum(sent) / sum(rows * cols for rows, cols in shapes):.2f}",
+        "buffers, GB": f"{buffers / 1e9:.1f}",
+    }
+
+
+def _sharded(shapes: Sequence[Shape], mesh: DeviceMesh) -> list[Tensor]:
+    """Weights of zero, so that after one step they are that step."""
+    torch.manual_seed(0)
+    with torch.device("meta"):
+        model = nn.Sequential(*(nn.Linear(cols, rows, bias=False) for rows, cols in shapes))
+    fully_shard(model, mesh=mesh)
+    model.to_empty(device=mesh.device_type)
+    for weight in model.parameters():
+        gradient = torch.randn(weight.shape, device=mesh.device_type)
+        nn.init.zeros_(weight)
+        weight.grad = distribute_tensor(gradient, mesh, weight.placements)  # type: ignore[attr-defined]
+    return list(model.parameters())
+
+
+def _peer_in_fp32(weights: list[Tensor]) -> Step:
+    """Without bf16 instructions torch's products are slow, which says nothing of its exchange."""
+    return mock.patch.object(Tensor, "bfloat16", Tensor.clone)(torch.optim.Muon(weights).step)
+
+
+CONTENDERS: dict[str, Callable[[list[Tensor]], Step]] = {
+    "lionk_cuda": lambda weights: Muon(weights).step,
+    "torch": lambda weights: torch.optim.Muon(weights).step,
+    "torch-fp32": _peer_in_fp32,
+}
+
+
+def _time(step: Step, device: torch.device) -> list[float]:
+    """The slowest rank's wall-clock and CPU time, in ms."""
+    dist.barrier()
+    starts = time.perf_counter(), time.process_time()
+    step()
+    if device.type == "cuda":
+        torch.cuda.synchronize()
+    spans = time.perf_counter() - starts[0], time.process_time() - starts[1]
+    slowest = torch.tensor(spans, device=device)
+    dist.all_reduce(slowest, dist.ReduceOp.MAX)
+    return (1e3 * slowest).tolist()
+
+
+def compare(
+    name: str, peers: list[str], mesh: DeviceMesh, rounds: int
+) -> Iterator[dict[str, object]]:
+    steps, first = {}, {}
+    for contender in ("lionk_cuda", *peers):
+        weights = _sharded(workloads.parse(name).shapes, mesh)
+        steps[contender] = CONTENDERS[contender](weights)
+        steps[contender]()
+        first[contender] = torch.cat([unwrap(weight).flatten() for weight in weights])
+    for peer in peers:
+        if not (first[peer] - first["lionk_cuda"]).norm() <= TOLERANCE * first[peer].norm():
+            raise RuntimeError(f"on {name}, lionk_cuda and {peer} take different steps")
+    device = torch.device(mesh.device_type)
+    samples = [{key: _time(step, device) for key, step in steps.items()} for _ in range(rounds)]
+    medians = {
+        key: [statistics.median(sample[key][clock] for sample in samples) for clock in (0, 1)]
+        for key in steps
+    }
+    ours = medians["lionk_cuda"]
+    for contender, (wall, cpu) in medians.items():
+        yield {
+            "workload": name,
+            "optimizer": contender,
+            "wall ms": f"{wall:.1f}",
+            "over ours": f"{wall / ours[0]:.1f}x",
+            "CPU ms": f"{cpu:.1f}",
+            "CPU over ours": f"{cpu / ours[1]:.1f}x",
+        }
+
+
+def _table(rows: list[dict[str, object]]) -> str:
+    return tabulate(rows, headers="keys", tablefmt="github", disable_numparse=True)
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--workloads", nargs="+", help="names, or [COUNTx]ROWSxCOLS with commas")
+    parser.add_argument("--peers", nargs="+", choices=list(CONTENDERS)[1:])
+    parser.add_argument("--rounds", type=int, default=5, help="(default: %(default)s)")
+    parser.add_argument("--plans", action="store_true", help="calculate, with no ranks and no GPU")
+    args = parser.parse_args(argv)
+    if args.plans:
+        rows = [{"model": m, **plan(MODELS[m], *size)} for m in MODELS for size in PLANS]
+        print(f"Calculated, not measured.\n{_table(rows)}")
+        return
+    on_gpus = torch.cuda.is_available()
+    names = args.workloads or (("gpt2", "llama-1b") if on_gpus else CPU_WORKLOADS)
+    peers = args.peers or (["torch"] if on_gpus else ["torch", "torch-fp32"])
+    if args.rounds < 1:
+        parser.error("--rounds must be 1 or more")
+    try:
+        for name in names:
+            workloads.parse(name)
+    except ValueError as error:
+        parser.error(str(error))
+    if not dist.is_torchelastic_launched():
+        parser.error("start it with torchrun --nproc-per-node 2 -m bench.distributed")
+
+    mesh = init_device_mesh("cuda" if on_gpus else "cpu", (int(os.environ["WORLD_SIZE"]),))
+    rows = [row for name in names for row in compare(name, peers, mesh, args.rounds)]
+    if dist.get_rank() == 0:
+        place = torch.cuda.get_device_name() if on_gpus else machine.processor()
+        print(f"{mesh.size()} ranks on {place}, torch {torch.__version__}")
+        print(f"Medians of {args.rounds} interleaved rounds\n{_table(rows)}")
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()
