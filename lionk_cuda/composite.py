@@ -103,10 +103,10 @@ def _factors(
     old = torch.stack(variances)
     by_neuron = stack.view(len(stack), -1, item.fan_in, item.inner)
     norms = torch.linalg.vector_norm(by_neuron, dim=2, dtype=old.dtype).view_as(old)
-    if context.table is None:
-        take = context.groups[slot.group].variance_take
-    else:  # read on the device, where a captured graph follows it
-        take = context.table[slot.group, context.groups[slot.group]._fields.index("variance_take")]
+    group = context.groups[slot.group]
+    take: float | Tensor = group.variance_take
+    if context.table is not None:  # read on the device, where a captured graph follows it
+        take = context.table[slot.group, group._fields.index("variance_take")]
     new = old.lerp(norms.square().div_(layout.cols), take)
     if context.found_inf is not None:
         new = old.where(context.found_inf != 0, new)

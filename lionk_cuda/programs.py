@@ -66,12 +66,12 @@ class Program(NamedTuple):
 class Value(NamedTuple):
     """A stored matrix times a run-time factor, which costs nothing until a product applies it."""
 
-    index: int
+    number: int
     powers: Powers = ONE
 
     def times(self, powers: Powers, exponent: float = 1.0) -> "Value":
         combined = (a + exponent * b for a, b in zip(self.powers, powers, strict=True))
-        return Value(self.index, tuple(combined))
+        return Value(self.number, tuple(combined))
 
 
 def _scalar(index: int) -> Powers:
@@ -95,14 +95,17 @@ class Builder:
         symmetric: bool = True,
         transpose_b: bool = False,
     ) -> Value:
-        (rows, inner), cols = self._shapes[a.index], self._shapes[b.index][0 if transpose_b else 1]
+        (rows, inner), cols = (
+            self._shapes[a.number],
+            self._shapes[b.number][0 if transpose_b else 1],
+        )
         powers = a.times(b.powers).powers
         assert not gamma or powers == ONE
-        relative = tuple(Term(c.index, beta, c.times(powers, -1).powers) for c, beta in terms)
+        relative = tuple(Term(c.number, beta, c.times(powers, -1).powers) for c, beta in terms)
         sizes = rows, cols, inner
         self._products.append(
             Product(
-                a.index, b.index, *sizes, alpha, powers, relative, gamma, symmetric, transpose_b
+                a.number, b.number, *sizes, alpha, powers, relative, gamma, symmetric, transpose_b
             )
         )
         self._shapes.append((rows, cols))
@@ -110,7 +113,7 @@ class Builder:
 
     def inverse_norm(self, result: Value) -> Powers:
         scalar = 1 + max(product.measure for product in self._products)
-        index = result.index - FIRST_RESULT
+        index = result.number - FIRST_RESULT
         self._products[index] = self._products[index]._replace(measure=scalar)
         return _scalar(scalar)
 

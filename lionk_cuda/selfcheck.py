@@ -57,9 +57,11 @@ def _case(rule: Rule, shape: tuple[int, int]) -> tuple[Tensor, Tensor, Tensor]:
     generator = torch.Generator().manual_seed(0)
     weight, grad = torch.randn(2, *shape, generator=generator, dtype=torch.float32, device="cpu")
     grad_k, bn = _oracle(rule, grad)
-    options = {"lr": LR, "bp": BETA, "bn": bn, "weight_decay": DECAY}
     weight = weight / 16
-    return weight, grad, reference.step(weight, grad * 0, grad, grad_k=grad_k, **options)[0]
+    expected, _ = reference.step(
+        weight, grad * 0, grad, grad_k=grad_k, lr=LR, bp=BETA, bn=bn, weight_decay=DECAY
+    )
+    return weight, grad, expected
 
 
 def error(backend: Backend, rule: Rule, shape: tuple[int, int] = (136, 40)) -> float:

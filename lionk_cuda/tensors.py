@@ -28,6 +28,10 @@ class Columns(NamedTuple):
     def of(cls, **columns: Column) -> "Columns":
         return cls(*(columns.get(role, []) for role in cls._fields))
 
+    def at(self, slot: int) -> Any:
+        """The same fields, each holding that slot's tensor or None."""
+        return Columns._make([column[slot] if column else None for column in self])
+
     def select(self, slots: Sequence[int]) -> "Columns":
         return Columns(*([column[slot] for slot in slots] if column else [] for column in self))
 

@@ -19,6 +19,8 @@ class Backend(Protocol):
     All the arrays of a slot are dense, with the same strides, and not empty.
     """
 
+    def __hash__(self) -> int: ...
+
     @property
     def device(self) -> torch.device: ...
 

@@ -6,25 +6,18 @@ that starts with a flag, then its values. csrc/kernels/elementwise.cu has the sa
 """
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from ..tensors import Columns, Item
-
-if TYPE_CHECKING:
-    from .torch_backend import _Step
+from .torch_rule import Step, exact_dtype
 
 HEADER, RECORD = 8, 512
 
 
 def wire_dtype(weight: torch.dtype) -> torch.dtype:
     return weight if weight == torch.float64 else torch.float16
-
-
-def exact_dtype(wire: torch.dtype) -> torch.dtype:
-    return torch.promote_types(wire, torch.float32)
 
 
 def packets_size(elements: int) -> int:
@@ -42,7 +35,7 @@ def decode(packets: Tensor) -> Tensor:
     return values.to(scales.dtype, copy=True).mul_(scales).view(-1)
 
 
-def write_packets(items: Sequence[Item], columns: Columns, step: "_Step", length: int) -> None:
+def write_packets(items: Sequence[Item], columns: Columns, step: Step, length: int) -> None:
     """`length`, the elements of one pass, is a multiple of RECORD."""
     for item in items:
         group = step.groups[item.group]
@@ -59,7 +52,7 @@ def write_packets(items: Sequence[Item], columns: Columns, step: "_Step", length
             values.copy_(u.div_(scales))
 
 
-def step_along(items: Sequence[Item], columns: Columns, step: "_Step", length: int) -> None:
+def step_along(items: Sequence[Item], columns: Columns, step: Step, length: int) -> None:
     flags = torch.stack([columns.direction[item.slot][0] for item in items]).tolist()
     for item, flag in zip(items, flags, strict=True):
         if not flag:

@@ -1,0 +1,56 @@
+"""The update rule in torch operators: the twin of csrc/kernels/update_rule.cuh."""
+
+import torch
+from torch import Tensor
+
+from ..rule import Coefficients
+from ..tensors import Context
+from . import residual
+
+
+def exact_dtype(dtype: torch.dtype) -> torch.dtype:
+    """The type of all elementwise arithmetic on arrays of `dtype`."""
+    return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+class Step:
+    """Holds one step's scalars, which it reads on the host."""
+
+    def __init__(self, context: Context) -> None:
+        self.groups = [
+            group._replace(lr=float(group.lr), weight_decay=float(group.weight_decay))
+            for group in context.groups
+        ]
+        self.skipped = context.found_inf is not None and bool(context.found_inf)
+        self.grad_scale = 1.0 if context.grad_scale is None else float(context.grad_scale)
+
+    def gradient(self, grad: Tensor, dtype: torch.dtype) -> Tensor:
+        grad = grad if grad.dtype == dtype else grad.to(dtype)
+        return grad if self.grad_scale == 1.0 else grad / self.grad_scale
+
+    def advance(
+        self, group: Coefficients, g: Tensor, momentum: Tensor, out: Tensor | None = None
+    ) -> Tensor:
+        m = momentum if momentum.dtype == g.dtype else momentum.to(g.dtype)
+        u = torch.lerp(m, g, group.new_share, out=out)
+        if not self.skipped:
+            m.lerp_(g, group.take)
+            if m is not momentum:
+                momentum.copy_(m)
+        return u
+
+    def apply(
+        self, group: Coefficients, d: Tensor, scale: float, weight: Tensor, low: Tensor | None
+    ) -> None:
+        if low is not None:
+            w = residual.join(weight, low)
+        else:
+            w = weight if weight.itemsize > 2 else weight.float()
+        lr, decay = float(group.lr), float(group.lr * group.weight_decay)
+        if decay:
+            w.add_(w * ((d * scale) * w >= 0) if group.cautious else w, alpha=-decay)
+        w.add_(d, alpha=-lr * scale)
+        if low is not None:
+            residual.split(w, weight, low)
+        elif w is not weight:
+            weight.copy_(w)
