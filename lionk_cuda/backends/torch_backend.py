@@ -32,7 +32,7 @@ class TorchBackend:
         return cpu_iteration_dtype() if self.device.type == "cpu" else torch.float16
 
     def sweep(self, kernel: str, items: Sequence[Item]) -> Work:
-        return lambda tensors, context: torch_sweeps.sweep(kernel, items, tensors.columns, context)
+        return torch_sweeps.Sweep(kernel, items, self.device.type == "cpu")
 
     def orthogonalize(self, runs: Sequence[Run], workspace_bytes: int, assign: bool) -> Work:
         if self.device.type == "cpu":

@@ -1,18 +1,21 @@
 """The torch backend's passes over whole tensors: the twins of csrc/kernels/elementwise.cu."""
 
 import itertools
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..tensors import Columns, Context, Item
+from ..tensors import Columns, Context, Item, Tensors
 from . import directions, packets
 from .torch_rule import Step, exact_dtype
 
-# On a CPU, all passes over one piece find it in cache. Elsewhere pieces only bound the temporaries.
+# On a CPU, all of a thread's passes over its piece find it in cache. Elsewhere pieces only bound the
+# temporaries. Tensors up to SMALL cost more in calls than in copies, so they go in bundles.
 CPU_PIECE, DEVICE_PIECE = 2**17, 2**25
+SMALL, BUNDLE = 2**13, 2**16
 
 
 def _flat(array: Tensor) -> Tensor:
@@ -59,20 +62,78 @@ def _update_half(_: str, item: Item, one: Any, step: Step, length: int) -> None:
         step.apply(step.groups[item.group], d, item.scale, weight, residual)
 
 
-def sweep(kernel: str, items: Sequence[Item], columns: Columns, context: Context) -> None:
-    step = Step(context)
-    length = CPU_PIECE if columns.weight[items[0].slot].is_cpu else DEVICE_PIECE
-    if kernel == "find_nonfinite":
-        assert context.found_inf is not None
-        extremes = [e for item in items for e in _flat(columns.grad[item.slot]).aminmax()]
-        context.found_inf.add_(~torch.stack(extremes).isfinite().all())
-    elif step.skipped and kernel != "momentum":
-        return
-    elif kernel in packets.SWEEPS:
-        packets.SWEEPS[kernel](items, columns, step, length)
-    elif kernel == "count_steps":
-        torch._foreach_add_([columns.step[item.slot] for item in items], 1.0)
-    else:
-        each = {"momentum": _momentum_half, "update": _update_half}.get(kernel, _whole_step)
-        for item in items:
-            each(kernel, item, columns.at(item.slot), step, length)
+class _Bundle:
+    """Small tensors of one group, stepped together in a scratch array to save calls."""
+
+    ROLES = ("weight", "grad", "momentum", "residual")
+
+    def __init__(self, items: list[Item], columns: Columns, scratch: dict[object, Tensor]) -> None:
+        self.item, self.slots = items[0], [item.slot for item in items]
+        sizes = [columns.weight[slot].numel() for slot in self.slots]
+        shapes = [columns.weight[slot].shape for slot in self.slots]
+        arrays, self.views = {}, {}
+        for role in self.ROLES:
+            if (like := getattr(columns.at(self.item.slot), role)) is not None:
+                if (role, like.dtype) not in scratch:
+                    scratch[role, like.dtype] = like.new_empty(BUNDLE)
+                arrays[role] = [scratch[role, like.dtype][: sum(sizes)]]
+                self.views[role] = list(map(Tensor.view, arrays[role][0].split(sizes), shapes))
+        self.arrays = Columns.of(**arrays).at(0)
+
+    def run(self, kernel: str, columns: Columns, step: Step) -> None:
+        tensors = {role: [getattr(columns, role)[s] for s in self.slots] for role in self.views}
+        for role, views in self.views.items():
+            torch._foreach_copy_(views, tensors[role])
+        _whole_step(kernel, self.item, self.arrays, step, BUNDLE)
+        for role in self.views.keys() - {"grad"}:
+            torch._foreach_copy_(tensors[role], self.views[role])
+
+
+def _bundled(items: Sequence[Item], columns: Columns) -> tuple[list[_Bundle], list[Item]]:
+    """The bundles, and the tensors that are left to themselves."""
+    alone: list[Item] = []
+    alike: dict[object, list[list[Item]]] = defaultdict(list)
+    room: dict[object, int] = defaultdict(int)
+    for item in items:
+        one = columns.at(item.slot)
+        if (size := one.weight.numel()) > SMALL:
+            alone.append(item)
+            continue
+        key = item.group, item.scale, one.weight.dtype, one.grad.dtype
+        if size > room[key]:
+            alike[key].append([])
+            room[key] = BUNDLE
+        alike[key][-1].append(item)
+        room[key] -= size
+    teams = list(itertools.chain.from_iterable(alike.values()))
+    scratch: dict[object, Tensor] = {}
+    bundles = [_Bundle(team, columns, scratch) for team in teams if len(team) > 1]
+    return bundles, alone + [team[0] for team in teams if len(team) == 1]
+
+
+class Sweep:
+    def __init__(self, kernel: str, items: Sequence[Item], on_cpu: bool) -> None:
+        self.kernel, self.items, self.on_cpu = kernel, items, on_cpu
+        self.bundles: list[_Bundle] | None = None if kernel in directions.POINTWISE else []
+
+    def __call__(self, tensors: Tensors, context: Context) -> None:
+        kernel, columns, step = self.kernel, tensors.columns, Step(context)
+        if self.bundles is None:  # a plan's shapes and types are fixed, so once is enough
+            self.bundles, self.items = _bundled(self.items, columns)
+        length = CPU_PIECE * torch.get_num_threads() if self.on_cpu else DEVICE_PIECE
+        if kernel == "find_nonfinite":
+            assert context.found_inf is not None
+            extremes = [e for item in self.items for e in _flat(columns.grad[item.slot]).aminmax()]
+            context.found_inf.add_(~torch.stack(extremes).isfinite().all())
+        elif step.skipped and kernel != "momentum":
+            return
+        elif kernel in packets.SWEEPS:
+            packets.SWEEPS[kernel](self.items, columns, step, length)
+        elif kernel == "count_steps":
+            torch._foreach_add_([columns.step[item.slot] for item in self.items], 1.0)
+        else:
+            for bundle in self.bundles:
+                bundle.run(kernel, columns, step)
+            each = {"momentum": _momentum_half, "update": _update_half}.get(kernel, _whole_step)
+            for item in self.items:
+                each(kernel, item, columns.at(item.slot), step, length)
