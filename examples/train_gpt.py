@@ -22,7 +22,7 @@ from lionk_cuda import Lion, LionK, Muon
 VOCABULARY, CONTEXT, WIDTH, HEADS, LAYERS = 256, 64, 96, 4, 3
 BATCH, STEPS, EVALUATIONS, VALIDATION_WINDOWS = 32, 500, 10, 256
 WEIGHT_DECAY, BETAS = 0.1, (0.9, 0.95)
-LEARNING_RATES = {"muon": 1e-2, "lion": 1e-3, "nesterov": 1.0, "adamw": 1e-2, "torch-muon": 1e-2}
+LEARNING_RATES = {"muon": 1e-2, "lion": 1.5e-3, "nesterov": 1.0, "adamw": 5e-3, "torch-muon": 1e-2}
 
 Curve = dict[int, float]  # step -> validation loss
 

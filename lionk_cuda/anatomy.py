@@ -171,7 +171,7 @@ def _classify(owner: _Node, leaf: str, weight: Tensor) -> tuple[Kind, dict[str, 
 def _is_weight(owner: _Node, leaf: str, weight: Tensor) -> bool:
     """Whether a bare matrix multiplies activations."""
     words = _words(leaf) or _words(owner.name)  # the entries of a ParameterList are numbers
-    named = bool(words & _WEIGHT_WORDS and not words & _TABLE_WORDS)
+    named = bool(words & _WEIGHT_WORDS and not (words | _words(owner.name)) & _TABLE_WORDS)
     return named or _is_router(owner, leaf, weight)
 
 
@@ -220,8 +220,10 @@ def _is_router(owner: _Node, leaf: str, weight: Tensor) -> bool:
         return False
     if "router" in _words(".".join((*owner.path, leaf))) | owner.type_words:
         return True
-    name, block = (owner.name, owner.parent) if leaf == "weight" else (leaf, owner)
-    if block is None or not _words(name) & _GATE_WORDS:
+    names = (leaf, *reversed(owner.path[-2:]))  # as in w_gate, gate.weight or gate.linear.weight
+    holders = zip(names, owner.lineage(), strict=False)
+    block = next((holder for name, holder in holders if _words(name) & _GATE_WORDS), None)
+    if block is None:
         return False
     counts = {len(child) for child in block.module.children() if isinstance(child, _LISTS)}
     counts |= {len(entry[2]) for entry in block.parameters() if _is_stack(*entry)}

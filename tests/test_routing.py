@@ -88,6 +88,7 @@ def test_a_tied_weight_is_an_embedding_under_either_name(order):
         {"position_embedding_weight": (17, 8)},
         {"cls_token": (1, 1, 8)},
         {"relative_position_bias_table": (9, 4)},
+        {"relative_position_bias": container(proj=(9, 4))},
         {"A_log": (8, 4)},
         {"gamma": (8, 1, 1)},
         {"temperature": ()},
@@ -141,10 +142,11 @@ def test_the_orientation_of_experts_follows_from_the_router(name, transposed, in
         assert (group["matrix"], group["transposed"]) == ("batch", transposed)
 
 
-def test_a_router_is_told_from_the_gate_of_an_mlp():
+@pytest.mark.parametrize("router", [linear(8, 2), container(layer=linear(8, 2))])
+def test_a_router_is_told_from_the_gate_of_an_mlp(router):
     experts = nn.ModuleList(container(gate=linear(8, 16)) for _ in range(2))
     dense = container(gate=linear(), conv=nn.Conv1d(8, 8, 3, groups=8))
-    model = container(moe=container(gate=linear(8, 2), experts=experts), dense=dense, head=linear())
+    model = container(moe=container(gate=router, experts=experts), dense=dense, head=linear())
     gates = {"moe.experts.0.gate", "moe.experts.1.gate", "dense.gate"}
     assert hidden(model) == {f"{name}.weight" for name in gates}
 
