@@ -1,26 +1,14 @@
 """The accuracy of msign: the test rule, real spectra, and inputs that are hard for fp16."""
 
-import json
-from pathlib import Path
-
 import pytest
 import torch
 
 from lionk_cuda import iterations, msign, reference, schedules
 from lionk_cuda.backends import torch_backend
 from oracle import JORDAN, POLAR_EXPRESS, bf16_error, error, exact, same_bits
+from spectra import SOURCES, SPECTRA, with_spectrum
 
-SPECTRA = json.loads((Path(__file__).parent / "data" / "spectra.json").read_text())["matrices"]
-SOURCES = sorted({matrix["source"] for matrix in SPECTRA})
 STEPS = {"jordan": JORDAN, "polar_express": POLAR_EXPRESS}
-
-
-def with_spectrum(values, rows, cols):
-    """U diag(values) V^T and U V^T. `values` is resampled to the size by quantile."""
-    n, logs = min(rows, cols), torch.tensor(values).clamp(min=1e-12).log()
-    s = torch.nn.functional.interpolate(logs[None, None], n, mode="linear", align_corners=True)
-    u, v = (torch.linalg.qr(torch.randn(side, n)).Q for side in (rows, cols))
-    return u * s.exp()[0, 0] @ v.T, u @ v.T
 
 
 def on(target, x, schedule):
