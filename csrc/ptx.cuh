@@ -48,11 +48,15 @@ LIONK_DEVICE float2 unpack_f16(uint32_t pair) {
 
 // ---- sm_80: asynchronous copies and warp-wide products ----
 
-// Copies 16 bytes, or writes 16 zero bytes without reading `source` when `inside` is false.
-LIONK_DEVICE void cp_async(uint32_t target, const void* source, bool inside) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target),
-               "l"(__cvta_generic_to_global(source)), "r"(inside ? 16 : 0)
+// Copies 16 bytes.
+LIONK_DEVICE void cp_async(uint32_t target, const void* source) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(target),
+               "l"(__cvta_generic_to_global(source))
                : "memory");
+}
+
+LIONK_DEVICE void prefetch_l2(uint64_t address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
 LIONK_DEVICE void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }

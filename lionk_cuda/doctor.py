@@ -13,10 +13,6 @@ from .rule import DIRECTIONS, Rule
 MSIGN_SHAPES = ((100, 90), (300, 150), (40, 2100))
 
 
-def _cuda_version(number: int) -> str:
-    return f"CUDA {number // 1000}.{number % 1000 // 10}" if number else "none"
-
-
 def _checks(backend: Backend) -> Iterator[tuple[str, float]]:
     for direction in (*DIRECTIONS[:-1], torch.atan):
         name = direction if isinstance(direction, str) else "callable"
@@ -31,6 +27,8 @@ def _checks(backend: Backend) -> Iterator[tuple[str, float]]:
     yield "msign, fast", selfcheck.error(backend, Rule("msign", "fast:shrink"), MSIGN_SHAPES[1])
     for name, variant in variants.items():
         errors = [selfcheck.error(variant, Rule("msign"), shape) for shape in MSIGN_SHAPES]
+        if isinstance(variant, CudaBackend):
+            errors.append(selfcheck.tile_error(variant))
         yield name, float(torch.tensor(errors).max())  # unlike max(), this keeps a NaN
 
 
@@ -60,8 +58,10 @@ def run(devices: Sequence[torch.device] = ()) -> bool:
     print(f"torch: {torch.__version__}, CUDA {torch.version.cuda or 'none'}")
     try:
         native = runtime.current.native
-        print(f"kernels: {native.__file__}, built with {_cuda_version(native.RUNTIME_VERSION)}")
-        print(f"driver: {_cuda_version(native.driver_version())}")
+        print(
+            f"kernels: {native.__file__}, built with {runtime.cuda_version(native.RUNTIME_VERSION)}"
+        )
+        print(f"driver: {runtime.cuda_version(native.driver_version())}")
     except RuntimeError as error:
         print(f"kernels: {error}")
     gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]

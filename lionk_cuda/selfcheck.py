@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -82,6 +83,11 @@ def error(backend: Backend, rule: Rule, shape: tuple[int, int] = (136, 40)) -> f
     return float((weight.cpu() - expected).norm() / (expected - before).norm())
 
 
+def tile_error(backend: CudaBackend) -> float:
+    """With one block, a small matrix takes it through several tiles and around its pipeline."""
+    return error(replace(backend, multiprocessors=1), Rule("msign"), (840, 40))
+
+
 def require(backends: Iterable[Backend]) -> None:
     """Checks each backend's kernels once, before they first touch a user's tensors."""
     for backend in backends:
@@ -89,12 +95,10 @@ def require(backends: Iterable[Backend]) -> None:
             continue
         if backend.runtime.capturing(backend.device):
             continue
-        checks: list[tuple[str, Backend, Rule]] = [("sign", backend, Rule("sign"))]
+        errors = {"sign": error(backend, Rule("sign"))}
         for name in map(tiles.name, backend.product_kernels):
-            tile = CudaBackend.create(backend.runtime, backend.device, name)
-            checks.append((name, tile, Rule("msign")))
-        for name, checked, rule in checks:
-            found = error(checked, rule)
+            errors[name] = tile_error(CudaBackend.create(backend.runtime, backend.device, name))
+        for name, found in errors.items():
             if not found <= tolerance(backend):
                 raise RuntimeError(
                     f"lionk_cuda's {name} kernel is wrong on {backend.device}: its relative error "

@@ -18,6 +18,9 @@ class EmulatedRuntime(runtime.Runtime):
     def obstacle(self, device):
         return None
 
+    def describe(self, device):
+        return self.native.describe_device(0)
+
     def stream(self, device):
         return self.current_stream
 

@@ -128,7 +128,7 @@ def test_copies_complete_group_by_group(probes, late):
     image = torch.full((4,), 7, dtype=torch.int32)
     out = launch(probes, "copy_in_groups", image, out=torch.empty(3, 3).int(), threads=1)
     poison = -1
-    expected = [[7, poison, poison], [7, 0, poison], [7, 0, 7]] if late else [[7, 0, 7]] * 3
+    expected = [[7, poison, poison], [7, 7, poison], [7, 7, 7]] if late else [[7, 7, 7]] * 3
     assert out.tolist() == expected
 
 

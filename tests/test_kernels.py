@@ -37,8 +37,21 @@ def test_every_tile_under_every_ordering(tile, late, reverse):
 
 @pytest.mark.parametrize("tile", ["128x256", "128x128", "64x64"])
 def test_every_tile_on_the_gpu(gpu_target, tile):
-    shapes = [(2200, 2200), (5, 3000, 700), (300, 10, 20), (64, 100_000)]
-    assert_tile_is_right(f"{gpu_target.options['kernel']}:{tile}", shapes, "cuda")
+    kernel = f"{gpu_target.options['kernel']}:{tile}"
+    usable = backends.CudaBackend.usable_kernels(backends.runtime.current, torch.device("cuda:0"))
+    if kernel not in map(tiles.name, usable):
+        pytest.skip("too little shared memory")
+    assert_tile_is_right(
+        kernel, [(2200, 2200), (5, 3000, 700), (300, 10, 20), (64, 100_000)], "cuda"
+    )
+
+
+def test_more_shapes_than_one_launch_takes(product_target):
+    shapes = [(40, 64 * i) for i in range(1, 20)]
+    weights = [product_target.parameter(torch.zeros(shape)) for shape in shapes]
+    run(LionK(weights, 1.0, schedule=TWO_STEPS, **product_target.options), [0])
+    for weight in weights:
+        assert error(weight, reference.newton_schulz(-exact(weight.grad), TWO_STEPS)) < 2e-3
 
 
 def test_more_tile_rows_than_one_band():

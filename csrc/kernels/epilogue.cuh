@@ -55,19 +55,41 @@ LIONK_DEVICE void deliver(const ProductParams&, const Problem& problem, int matr
   }
 }
 
+// The parameter that a strip of the last product belongs to, and this thread's place in it.
+struct Target {
+  const Run& run;
+  Span at;
+};
+
+LIONK_DEVICE Target target_of(const UpdateParams& params, const Problem& problem, int matrix,
+                              int row, int col) {
+  const int index = problem.first_matrix + matrix, owner = params.matrices.owner(index);
+  const Run& run = params.runs[owner];
+  return {run, Placement::of(row, col, run.tall()).in(run, index - params.matrices.first[owner])};
+}
+
 // Applies the strip in `buffer` to the weights.
 LIONK_DEVICE void deliver(const UpdateParams& params, const Problem& problem, int matrix, int row,
                           int col, StripBuffer buffer) {
   if (skipped(params.context)) return;
-  const int owner = params.matrices.owner(problem.first_matrix + matrix);
-  const Run& run = params.runs[owner];
-  matrix += problem.first_matrix - params.matrices.first[owner];
-  const Span at = Placement::of(row, col, run.tall()).in(run, matrix);
+  const auto [run, at] = target_of(params, problem, matrix, row, col);
   const StripBits direction = buffer.read(run.tall());
   if (params.assign) {
     store(run.operands.weight, at, decode(kF16, direction));
   } else {
     WeightRule<kStripPacks>(params.context, run.operands, at).apply(decode(kF16, direction));
+  }
+}
+
+// Asks for a strip's weights early, since `deliver` waits for one strip after another.
+LIONK_DEVICE void prefetch_weights(const UpdateParams& params, const Work& work, int row, int col) {
+  const auto [run, at] = target_of(params, work.problem, work.matrix, row, col);
+  const Array weight = run.operands.weight, residual = run.operands.residual;
+#pragma unroll
+  for (int i = 0; i < kStripPacks; ++i) {
+    if (at.size(i) <= 0) continue;
+    ptx::prefetch_l2(weight.address() + weight.element_bytes() * (at.index + i * at.step));
+    if (residual) ptx::prefetch_l2(residual.address() + 2 * (at.index + i * at.step));
   }
 }
 
@@ -80,24 +102,31 @@ struct Accumulators {
   LIONK_DEVICE float* strip(int s) { return values[s / kAcross] + s % kAcross * kStripFloats; }
 
   // The polynomial's lower terms are the sum's starting value, so the epilogue loads nothing.
-  LIONK_DEVICE void begin(const Work& work, int first_row, int first_col) {
+  LIONK_DEVICE void begin(const Work& work, int first_row, int first_col, StripBuffer buffer) {
     const Problem& problem = work.problem;
-    const int lane = threadIdx.x % 32;
-    const float gamma = work.split == 0 ? problem.gamma : 0.0f;
 #pragma unroll
-    for (int s = 0; s < kStrips; ++s) {
-      const int offset = first_row + s / kAcross * kRowStep + lane / 4 -
-                         (first_col + s % kAcross * kPanel + lane % 4 * 2);
-#pragma unroll
-      for (int i = 0; i < kStripFloats; ++i) {
-        strip(s)[i] = offset == i / 4 * 8 + i % 2 - i / 2 % 2 * 8 ? gamma : 0.0f;
-      }
-    }
+    for (int i = 0; i < kStrips * kStripFloats; ++i)
+      strip(i / kStripFloats)[i % kStripFloats] = 0.0f;
+    if (work.split > 0) return;
+    if (problem.gamma != 0.0f) set_diagonal(problem.gamma, first_row - first_col);
 #pragma unroll 1
-    for (int term = 0; term < 2 && work.split == 0 && problem.c[term]; ++term) {
-      add(problem, problem.c[term] + int64_t{work.matrix} * problem.m * problem.n,
-          problem.beta[term] * evaluate(problem.beta_powers[term], problem, work.matrix),
-          first_row + lane / 4, first_col + lane % 4 * 2);
+    for (int term = 0; term < 2 && problem.c[term]; ++term) {
+      // Strips outside the matrix read those at its edge, which keeps the loads free of branches.
+      const uint16_t* c = problem.c[term] + int64_t{work.matrix} * problem.m * problem.n;
+      StripBits bits[kStrips];
+#pragma unroll
+      for (int s = 0; s < kStrips; ++s) {
+        const int row = min(first_row + s / kAcross * kRowStep, problem.m - kStripRows);
+        const int col = min(first_col + s % kAcross * kPanel, problem.n - kPanel);
+        bits[s] = load_strip(c, problem.n, Placement::of(row, col, false));
+      }
+      const float beta =
+          problem.beta[term] * evaluate(problem.beta_powers[term], problem, work.matrix);
+#pragma unroll
+      for (int s = 0; s < kStrips; ++s) {
+        buffer.write(bits[s]);
+        add(strip(s), beta, buffer.read_fragment());
+      }
     }
   }
 
@@ -114,6 +143,12 @@ struct Accumulators {
         spill(strip(s), partial_sums(problem, work.matrix, work.split, row(s), col(s)));
       }
       return;
+    }
+    if constexpr (std::is_same_v<Params, UpdateParams>) {
+#pragma unroll 1
+      for (int s = 0; s < kStrips && kStrips > 1 && !params.assign; ++s) {
+        prefetch_weights(params, work, row(s), col(s));
+      }
     }
     const float factor = result_factor(problem, work.matrix);
     Fragment rounded[kStrips];
@@ -132,20 +167,26 @@ struct Accumulators {
   }
 
  private:
-  // Strips outside the matrix read those at its edge, which keeps the loads free of branches.
-  LIONK_DEVICE void add(const Problem& problem, const uint16_t* c, float beta, int thread_row,
-                        int thread_col) {
+  // `below` is how far the first strip's corner lies below the diagonal.
+  LIONK_DEVICE void set_diagonal(float gamma, int below) {
+    const int lane = threadIdx.x % 32;
 #pragma unroll
     for (int s = 0; s < kStrips; ++s) {
-      const int row = min(thread_row + s / kAcross * kRowStep, problem.m - 9);
-      const int col = min(thread_col + s % kAcross * kPanel, problem.n - 58);
+      const int offset =
+          below + s / kAcross * kRowStep - s % kAcross * kPanel + lane / 4 - lane % 4 * 2;
 #pragma unroll
-      for (int i = 0; i < kStripFloats / 2; ++i) {
-        const uint16_t* two = c + int64_t{row + i % 2 * 8} * problem.n + col + i / 2 * 8;
-        const float2 term = ptx::unpack_f16(*global<uint32_t>(two));
-        strip(s)[2 * i] = fmaf(beta, term.x, strip(s)[2 * i]);
-        strip(s)[2 * i + 1] = fmaf(beta, term.y, strip(s)[2 * i + 1]);
+      for (int i = 0; i < kStripFloats; ++i) {
+        if (offset == i / 4 * 8 + i % 2 - i / 2 % 2 * 8) strip(s)[i] = gamma;
       }
+    }
+  }
+
+  static LIONK_DEVICE void add(float* sums, float beta, const Fragment& term) {
+#pragma unroll
+    for (int i = 0; i < kStripFloats / 2; ++i) {
+      const float2 two = ptx::unpack_f16(term.pairs[i]);
+      sums[2 * i] = fmaf(beta, two.x, sums[2 * i]);
+      sums[2 * i + 1] = fmaf(beta, two.y, sums[2 * i + 1]);
     }
   }
 

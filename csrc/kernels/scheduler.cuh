@@ -62,7 +62,7 @@ LIONK_DEVICE Work locate_work(const ProductParams& params, int index) {
 }
 
 // A stage of the pipeline holds the tile's panels of a, then its panels of b. These are the
-// coordinates of panel i in its operand. Panels beyond the operand are filled with zeros.
+// coordinates of panel i in its operand. At the edge, a panel can lie beyond the operand.
 struct PanelSource {
   bool of_a;
   int row, col;

@@ -22,26 +22,43 @@ LIONK_DEVICE uint32_t chunk_address(uint32_t panel, int row, int chunk) {
   return panel + row * 128 + (chunk ^ (row % 8)) * 16;
 }
 
+// A thread's sources are worked out once: from step to step they only move along k.
 template <class S, bool kTransposeB>
-LIONK_DEVICE void load_stage(const Work& work, int step, uint32_t stage) {
-  const Problem& problem = work.problem;
+struct Loader {
+  const uint16_t* source[S::kPanels];
+  int a_pitch, b_pitch;
+
+  LIONK_DEVICE explicit Loader(const Work& work)
+      : a_pitch(work.problem.k), b_pitch(kTransposeB ? work.problem.k : work.problem.n) {
+    const Problem& problem = work.problem;
 #pragma unroll
-  for (int i = 0; i < S::kPanels; ++i) {
-    const PanelSource from = panel_source<S::kM, kTransposeB>(work, step, i);
-    const int rows = from.of_a ? problem.m : kTransposeB ? problem.n : problem.k;
-    const int pitch = from.of_a || kTransposeB ? problem.k : problem.n;
-    const bool inside = from.row < rows && from.col < pitch;
-    const uint16_t* source =
-        (from.of_a ? problem.a : problem.b) +
-        (inside ? (int64_t{work.matrix} * rows + from.row) * pitch + from.col : 0);
-#pragma unroll
-    for (int pass = 0; pass < kPanel * 8 / S::kThreads; ++pass) {
-      const int row = pass * (S::kThreads / 8) + threadIdx.x / 8, chunk = threadIdx.x % 8;
-      ptx::cp_async(chunk_address(stage + i * kPanelBytes, row, chunk),
-                    source + int64_t{row} * pitch + chunk * 8, inside);
+    for (int i = 0; i < S::kPanels; ++i) {
+      const PanelSource from = panel_source<S::kM, kTransposeB>(work, 0, i);
+      const int rows = from.of_a ? problem.m : kTransposeB ? problem.n : problem.k;
+      const int pitch = from.of_a ? a_pitch : b_pitch;
+      // A panel outside its operand reads the one at the edge: its results are never delivered.
+      const int row = min(from.row, rows - kPanel) + threadIdx.x / 8;
+      const int col = min(from.col, pitch - kPanel) + threadIdx.x % 8 * 8;
+      source[i] =
+          (from.of_a ? problem.a : problem.b) + (int64_t{work.matrix} * rows + row) * pitch + col;
     }
   }
-}
+
+  // Starts every fourth panel of the next step.
+  LIONK_DEVICE void load(int quarter, uint32_t stage, bool wanted) {
+    const uint32_t target = chunk_address(stage, threadIdx.x / 8, threadIdx.x % 8);
+#pragma unroll
+    for (int i = quarter; i < S::kPanels; i += 4) {
+      const bool of_a = i < S::kM / kPanel;
+      const int64_t pitch = of_a ? a_pitch : b_pitch;
+#pragma unroll
+      for (int row = 0; row < kPanel; row += S::kThreads / 8) {
+        if (wanted) ptx::cp_async(target + i * kPanelBytes + row * 128, source[i] + row * pitch);
+      }
+      source[i] += of_a || kTransposeB ? kPanel : kPanel * pitch;
+    }
+  }
+};
 
 template <class S, bool kTransposeB, class Params>
 __global__ __launch_bounds__(S::kThreads,
@@ -52,21 +69,24 @@ __global__ __launch_bounds__(S::kThreads,
             warp_col = warp % S::kWarpsAcross * kPanel;
   const uint32_t memory = ptx::shared_address(ptx::shared_memory());
   const auto stage = [&](int step) { return memory + step % S::kStages * S::kStageBytes; };
+  Loader<S, kTransposeB> loader(work);
   // An empty group is committed past the end, so that the count of pending groups stays constant.
-  const auto prefetch = [&](int step) {
-    if (step < work.steps) load_stage<S, kTransposeB>(work, step, stage(step));
-    ptx::cp_async_commit();
+  const auto prefetch = [&](int step, int quarter) {
+    loader.load(quarter, stage(step), step < work.steps);
+    if (quarter == 3) ptx::cp_async_commit();
   };
 
-  for (int step = 0; step < S::kStages - 1; ++step) prefetch(step);
+#pragma unroll
+  for (int i = 0; i < 4 * (S::kStages - 1); ++i) prefetch(i / 4, i % 4);
   constexpr int kDown = S::kWarpM / kStripRows;
   Accumulators<kDown, 1, kStripRows> sum;
-  sum.begin(work, work.row + warp_row, work.col + warp_col);
+  // The strips' buffers overlay the last stage, which is first filled after a barrier.
+  const StripBuffer buffer(ptx::shared_memory() + (S::kStages - 1) * S::kStageBytes, warp);
+  sum.begin(work, work.row + warp_row, work.col + warp_col, buffer);
 
   for (int step = 0; step < work.steps; ++step) {
     ptx::cp_async_wait<S::kStages - 2>();
     __syncthreads();  // this stage has arrived, and every warp has left the previous one
-    prefetch(step + S::kStages - 1);
 
     const uint32_t b_panel = stage(step) + (S::kM + warp_col) / kPanel * kPanelBytes;
 #pragma unroll
@@ -90,12 +110,12 @@ __global__ __launch_bounds__(S::kThreads,
           ptx::mma(sum.values[i] + 8 * j + 4, a[i], b[2], b[3]);
         }
       }
+      prefetch(step + S::kStages - 1, k);  // under the products, not before them
     }
   }
 
-  __syncthreads();  // the strips' buffers overlay the pipeline
-  sum.finish(params, work, work.row + warp_row, work.col + warp_col,
-             StripBuffer(ptx::shared_memory(), warp));
+  __syncthreads();  // every warp has left the last stage
+  sum.finish(params, work, work.row + warp_row, work.col + warp_col, buffer);
 }
 
 template <class S>

@@ -76,6 +76,7 @@ LIONK_DEVICE void consume(const Params& params, Ring<S> ring, int warp) {
     if (threadIdx.x % 32 == 0) ptx::mbarrier_arrive(barrier);
   };
 
+  const StripBuffer buffer(ptx::shared_memory() + S::kStripsAt, warp);
   uint32_t at = 0;
   for (int nth = 0, index = blockIdx.x; index < params.work.total(); ++nth, index += gridDim.x) {
     const Work work = locate_work<S::kM, S::kN>(params, index);
@@ -90,7 +91,7 @@ LIONK_DEVICE void consume(const Params& params, Ring<S> ring, int warp) {
         ptx::pin(sum.values[i / (S::kN / 2)][i % (S::kN / 2)]);
       }
     };
-    sum.begin(work, work.row + warp_row, work.col);
+    sum.begin(work, work.row + warp_row, work.col, buffer);
     // A parity tells only adjacent laps apart, so a team waits until the other has had its stages.
     if (S::kTeams == 2) ptx::mbarrier_wait(ring.turn(team), (nth / 2 + team + 1) % 2);
 
@@ -123,8 +124,7 @@ LIONK_DEVICE void consume(const Params& params, Ring<S> ring, int warp) {
     pin();
     arrive(ring.empty(at - 1));
 
-    sum.finish(params, work, work.row + warp_row, work.col,
-               StripBuffer(ptx::shared_memory() + S::kStripsAt, warp));
+    sum.finish(params, work, work.row + warp_row, work.col, buffer);
   }
 }
 

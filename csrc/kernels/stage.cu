@@ -106,12 +106,7 @@ __global__ __launch_bounds__(32 * kNormalizeWarps,
         const Destination at(entry, matrix,
                              panel / run.panels_across() * kPanel + strip * kStripRows,
                              panel % run.panels_across() * kPanel);
-        StripBits packs = {};
-#pragma unroll
-        for (int j = 0; j < kStripPacks; ++j) {
-          const uint2 pairs = *at.placement.in(at.matrix, at.pitch, j);
-          packs.pack[j].x = pairs.x, packs.pack[j].y = pairs.y;
-        }
+        const StripBits packs = load_strip(at.matrix, at.pitch, at.placement);
         store_strip(at.matrix, at.pitch, at.placement,
                     encode(kF16, ldexpf(1.0f, exponent) * decode(kF16, packs)));
       }

@@ -1,5 +1,5 @@
 // A strip is 16x64 fp16 values that belong to one warp. It passes through the warp's own shared
-// memory to get from the tensor cores' layout to packs, or to be transposed.
+// memory to get between the tensor cores' layout and packs, or to be transposed.
 #pragma once
 
 #include "kernels/packs.cuh"
@@ -35,6 +35,16 @@ struct Placement {
 };
 
 using StripBits = Bits<kStripPacks>;
+
+LIONK_DEVICE StripBits load_strip(const uint16_t* matrix, int pitch, Placement at) {
+  StripBits bits = {};
+#pragma unroll
+  for (int i = 0; i < kStripPacks; ++i) {
+    const uint2 pairs = *at.in(matrix, pitch, i);
+    bits.pack[i].x = pairs.x, bits.pack[i].y = pairs.y;
+  }
+  return bits;
+}
 
 LIONK_DEVICE void store_strip(uint16_t* matrix, int pitch, Placement at, const StripBits& bits) {
 #pragma unroll
@@ -75,6 +85,7 @@ class StripBuffer {
   }
 
   LIONK_DEVICE void write(const StripBits& bits) const {
+    __syncwarp();
     const Placement p = Placement::of(0, 0, false);
 #pragma unroll
     for (int i = 0; i < kStripPacks; ++i) {
@@ -82,6 +93,19 @@ class StripBuffer {
           make_uint2(bits.pack[i].x, bits.pack[i].y);
     }
     __syncwarp();
+  }
+
+  LIONK_DEVICE Fragment read_fragment() const {
+    const int lane = threadIdx.x % 32;
+    Fragment fragment;
+#pragma unroll
+    for (int j = 0; j < kPanel / 16; ++j) {
+      uint32_t r[4];
+      ptx::ldmatrix<false>(r, ptx::shared_address(at(lane % 16, 16 * j + lane / 16 * 8)));
+#pragma unroll
+      for (int i = 0; i < 4; ++i) fragment.pairs[4 * j + i] = r[i];
+    }
+    return fragment;
   }
 
   // The packs that Placement::of(..., transposed) places.

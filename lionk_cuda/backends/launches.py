@@ -180,9 +180,13 @@ def plan_chunk(
         for transpose_b, pairs in due.items():
             pairs.sort(key=lambda pair: -pair[1].inner)
             problems = [tiles.Problem(p, batch.matrices, p.inner // PANEL) for batch, p in pairs]
-            spare = 0 if left == 1 else max_bytes - buffers_end
             kernel, splits = tiles.choose(
-                problems, kernels, native.count_tiles, multiprocessors, spare
+                problems,
+                kernels,
+                native.count_tiles,
+                multiprocessors,
+                max_bytes - buffers_end,
+                left == 1,
             )
             plans, end = [], buffers_end
             for (batch, _), problem, split in zip(pairs, problems, splits, strict=True):

@@ -12,6 +12,10 @@ from ..source_hash import source_hash
 _REMEDY = 'Run `pip install .` in the source folder on Linux, or pass backend="torch".'
 
 
+def cuda_version(number: int) -> str:
+    return f"CUDA {number // 1000}.{number % 1000 // 10}" if number else "none"
+
+
 class Runtime:
     @functools.cached_property
     def native(self) -> Any:
@@ -38,12 +42,15 @@ class Runtime:
         return None
 
     def describe(self, device: torch.device) -> dict[str, Any]:
-        # A driver runs the runtimes of its own major version and older ones.
-        built, driver = self.native.RUNTIME_VERSION // 1000, self.native.driver_version() // 1000
-        if driver < built:
+        built, driver = self.native.RUNTIME_VERSION, self.native.driver_version()
+        # Machine code needs a driver of its major version. GPUs after Hopper compile our PTX
+        # instead, which needs the minor version too.
+        unit = 1 if torch.cuda.get_device_capability(device) >= (10, 0) else 1000
+        if driver // unit < built // unit:
             raise RuntimeError(
-                f"lionk_cuda's kernels were built with CUDA {built}, but the driver supports CUDA "
-                f"{driver}, so they need an nvcc of that version first on PATH. {_REMEDY}"
+                f"lionk_cuda's kernels were built with {cuda_version(built)}, but the driver "
+                f"supports {cuda_version(driver)}: put an nvcc no newer than that first on PATH. "
+                f"{_REMEDY}"
             )
         return self.native.describe_device(device.index or 0)
 

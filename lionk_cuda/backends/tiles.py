@@ -26,7 +26,10 @@ COSTS = {
     "mma:128x128": Cost(950, 3500),
     "mma:64x64": Cost(420, 1000),
 }
+# The epilogue of these runs under the main loop of another tile.
+OVERLAPPING = {"wgmma:128x128", "wgmma:64x64", "mma:64x64"}
 SPLIT_COST = 10_000  # the launch that adds up the shares
+UPDATE_COST = 0.6  # for each weight: 8 bytes, at one multiprocessor's share of the bandwidth
 MIN_SPLIT_STEPS, MAX_SPLITS = 4, 64
 
 
@@ -49,8 +52,10 @@ def choose(
     count_tiles: Callable[..., int],
     multiprocessors: int,
     spare_bytes: int,
+    updates: bool,
 ) -> tuple[Any, list[int]]:
-    """The fastest kernel, and each problem's number of splits."""
+    """The fastest kernel, and each problem's number of splits. A launch that `updates` the weights
+    is not split."""
     options = []
     for kernel in kernels:
         tiles = [
@@ -60,15 +65,17 @@ def choose(
         fair = sum(t * p.steps for t, p in zip(tiles, problems, strict=True)) / multiprocessors
         shares = [min(int(p.steps / max(fair, MIN_SPLIT_STEPS)), MAX_SPLITS) or 1 for p in problems]
         candidates = [[1] * len(problems)]
-        if 0 < sum(map(Problem.partial_bytes, problems, shares)) <= spare_bytes:
+        if not updates and 0 < sum(map(Problem.partial_bytes, problems, shares)) <= spare_bytes:
             candidates.append(shares)
-        cost = COSTS[name(kernel)]
+        cost, overlaps = COSTS[name(kernel)], name(kernel) in OVERLAPPING
+        update = UPDATE_COST * kernel.tile_m * kernel.tile_n * updates
         for splits in candidates:
             # Tiles are dealt out in turn, the longest first, so the first block has the most.
             cycles, dealt = SPLIT_COST * (max(splits) > 1), 0
             for problem, count, split in zip(problems, tiles, splits, strict=True):
                 turns = -dealt // multiprocessors - -(dealt + count * split) // multiprocessors
-                cycles += turns * (cost.per_tile + cost.per_step * -(-problem.steps // split))
+                tile = cost.per_tile + cost.per_step * -(-problem.steps // split)
+                cycles += turns * round(max(tile, update) if overlaps else tile + update)
                 dealt += count * split
             options.append((cycles, kernel, splits))
     return min(options, key=lambda option: option[0])[1:]

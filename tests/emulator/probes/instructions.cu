@@ -8,7 +8,7 @@ namespace {
 uint32_t load_image(const Probe& p) {
   const uint32_t base = shared_address(shared_memory());
   for (int i = threadIdx.x; i < p.image_bytes / 16; i += blockDim.x) {
-    cp_async(base + 16 * i, p.image + i, true);
+    cp_async(base + 16 * i, p.image + i);
   }
   cp_async_commit();
   cp_async_wait<0>();
@@ -61,7 +61,7 @@ void load_box(const Probe p) {
 void copy_in_groups(const Probe p) {
   uint32_t* words = reinterpret_cast<uint32_t*>(shared_memory());
   for (int i = 0; i < 3; ++i) {
-    cp_async(shared_address(words + 4 * i), i == 1 ? nullptr : p.image, i != 1);
+    cp_async(shared_address(words + 4 * i), p.image);
     if (i < 2) cp_async_commit();
   }
   const auto record = [&](int row) {

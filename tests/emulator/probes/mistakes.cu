@@ -55,9 +55,9 @@ std::map<std::string, Kernel> mistaken_kernels() {
       MISTAKE(misaligned_ldmatrix, uint32_t r[4]; ldmatrix<false>(r, base() + 8)),
       MISTAKE(offset_as_address, uint32_t r[4]; ldmatrix<false>(r, 0)),
       MISTAKE(store_past_shared, shared_memory()[kSharedBytes] = 0),
-      MISTAKE(copy_past_shared, cp_async(base() + kSharedBytes, p.image, true)),
-      MISTAKE(misaligned_copy, cp_async(base(), p.in + 1, true)),
-      MISTAKE(unawaited_copy, cp_async(base(), p.image, true); cp_async_wait<0>()),
+      MISTAKE(copy_past_shared, cp_async(base() + kSharedBytes, p.image)),
+      MISTAKE(misaligned_copy, cp_async(base(), p.in + 1)),
+      MISTAKE(unawaited_copy, cp_async(base(), p.image); cp_async_wait<0>()),
       MISTAKE(uninitialised_barrier, mbarrier_arrive(base())),
       LONE_MISTAKE(overwritten_barrier,
           const uint32_t barrier = new_barrier(); shared_memory()[8192] = 0; mbarrier_arrive(barrier)),
@@ -87,7 +87,7 @@ std::map<std::string, Kernel> mistaken_kernels() {
       MISTAKE(unawaited_wgmma, float d[32] = {}; start_product(d); wgmma_wait<1>()),
       // Only the sanitizers see these.
       MISTAKE(copy_past_tensor,
-          cp_async(base(), p.image + p.image_bytes / 16, true); cp_async_commit(); cp_async_wait<0>()),
+          cp_async(base(), p.image + p.image_bytes / 16); cp_async_commit(); cp_async_wait<0>()),
       MISTAKE(misaligned_vector, *reinterpret_cast<uint4*>(p.out + 1) = make_uint4(1, 2, 3, 4)),
   };
 }

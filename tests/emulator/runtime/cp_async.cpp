@@ -16,10 +16,7 @@ struct Copy {
   int64_t group;
 
   // The variable size keeps memcpy a call, which AddressSanitizer checks.
-  void perform() const {
-    std::memset(target, 0, 16);
-    if (source_bytes) std::memcpy(target, source, source_bytes);
-  }
+  void perform() const { std::memcpy(target, source, source_bytes); }
 };
 
 struct Queue {
@@ -52,11 +49,10 @@ void cp_async_wait(int pending) {
 
 using namespace emulator;
 
-void lionk::ptx::cp_async(uint32_t target, const void* source, bool inside) {
-  if (inside && uintptr_t(source) % 16) fault("cp.async: the source is not aligned to 16 bytes");
+void lionk::ptx::cp_async(uint32_t target, const void* source) {
+  if (uintptr_t(source) % 16) fault("cp.async: the source is not aligned to 16 bytes");
   Queue& queue = queues[thread_rank()];
-  const Copy copy{shared_range(target, 16, 16, "cp.async"), source, inside ? 16u : 0u,
-                  queue.commits};
+  const Copy copy{shared_range(target, 16, 16, "cp.async"), source, 16, queue.commits};
   queue.copies.push_back(copy);
   // Until the wait, the target holds neither the old bytes nor the new.
   settings().late ? void(std::memset(copy.target, kPoisonByte, 16)) : copy.perform();
