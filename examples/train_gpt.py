@@ -2,18 +2,25 @@
 
 python examples/train_gpt.py                 # on the documentation that ships inside Python
 python examples/train_gpt.py book.txt --optimizer lion
+torchrun --nproc-per-node 2 examples/train_gpt.py    # with FSDP2; run it again to resume
 """
 
 import argparse
 import math
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
 
 import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from matplotlib.figure import Figure
 from torch import Tensor, nn
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.nn import functional as F
 from tqdm import trange
 
@@ -23,6 +30,7 @@ VOCABULARY, CONTEXT, WIDTH, HEADS, LAYERS = 256, 64, 96, 4, 3
 BATCH, STEPS, EVALUATIONS, VALIDATION_WINDOWS = 32, 500, 10, 256
 WEIGHT_DECAY, BETAS = 0.1, (0.9, 0.95)
 LEARNING_RATES = {"muon": 1e-2, "lion": 1.5e-3, "nesterov": 1.0, "adamw": 5e-3, "torch-muon": 1e-2}
+RANK, RANKS = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))  # torchrun's
 
 Curve = dict[int, float]  # step -> validation loss
 
@@ -102,25 +110,60 @@ def make_optimizers(
     return [torch.optim.Muon(hidden, lr, WEIGHT_DECAY, adjust_lr_fn="match_rms_adamw"), adamw]
 
 
+def shard(model: GPT, device: str) -> None:
+    mesh = init_device_mesh(torch.device(device).type, (RANKS,))
+    for module in (*model.blocks, model):
+        fully_shard(module, mesh=mesh, reshard_after_forward=True)
+
+
+def snapshot(
+    model: GPT, optimizers: Sequence[torch.optim.Optimizer], curve: Curve
+) -> dict[str, Any]:
+    weights, state = get_state_dict(model, optimizers)
+    return {"model": weights, "optimizers": state, "curve": list(curve.items())}
+
+
+def resume(model: GPT, optimizers: Sequence[torch.optim.Optimizer], checkpoints: Path) -> Curve:
+    """Loads the last complete checkpoint, if there is one: .metadata is written last."""
+    if not (complete := sorted(checkpoints.glob("step-*/.metadata"))):
+        return {}
+    dcp.load(saved := snapshot(model, optimizers, {}), checkpoint_id=complete[-1].parent)
+    set_state_dict(
+        model, optimizers, model_state_dict=saved["model"], optim_state_dict=saved["optimizers"]
+    )
+    say(f"Resumed from {complete[-1].parent}")
+    return dict(saved["curve"])
+
+
+def say(line: str) -> None:
+    if RANK == 0:
+        print(line)
+
+
 def train(
     model: GPT,
     optimizers: Sequence[torch.optim.Optimizer],
     text: tuple[Tensor, Tensor],
     steps: int,
     seed: int,
+    checkpoints: Path | None = None,
 ) -> Curve:
     training, validation = text
     device = model.head.weight.device
     sampler = torch.Generator().manual_seed(seed)
+    batches = torch.randint(len(training), (steps, BATCH), generator=sampler)[:, RANK::RANKS]
 
     def warm_up_then_decay(step: int) -> float:
         return min(1.0, (step + 1) / (0.05 * steps), (steps - step) / (0.6 * steps))
 
     schedulers = [torch.optim.lr_scheduler.LambdaLR(o, warm_up_then_decay) for o in optimizers]
-    curve: Curve = {}
-    progress = trange(1, steps + 1, unit="step")
+    curve = resume(model, optimizers, checkpoints) if checkpoints else {}
+    done = max(curve, default=0)
+    for scheduler in schedulers:
+        scheduler.last_epoch = done
+    progress = trange(done + 1, steps + 1, unit="step", disable=RANK > 0)
     for step in progress:
-        windows = training[torch.randint(len(training), (BATCH,), generator=sampler)]
+        windows = training[batches[step - 1]]
         model(windows.to(device)).backward()
         nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         for optimizer, scheduler in zip(optimizers, schedulers, strict=True):
@@ -131,6 +174,9 @@ def train(
             with torch.no_grad():
                 curve[step] = model(validation.to(device)).item()
             progress.set_postfix(validation=f"{curve[step]:.3f}")
+            if checkpoints:
+                folder = checkpoints / f"step-{step:09}"
+                dcp.save(snapshot(model, optimizers, curve), checkpoint_id=folder)
     return curve
 
 
@@ -163,6 +209,12 @@ def make_parser() -> argparse.ArgumentParser:
     add("--seed", type=int, default=0, help="for the weights and the batches (default: 0)")
     add("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     add("--plot", type=Path, default=Path("loss.png"), help="(default: %(default)s)")
+    add(
+        "--checkpoints",
+        type=Path,
+        default=Path("checkpoints") if RANKS > 1 else None,
+        help="a folder to save in and resume from (default: none, or checkpoints under torchrun)",
+    )
     return parser
 
 
@@ -171,6 +223,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     args = parser.parse_args(argv)
     if args.steps < 1:
         parser.error("--steps must be 1 or more")
+    if RANKS > BATCH:
+        parser.error(f"a batch of {BATCH} cannot be shared by {RANKS} ranks")
     if args.schedule and args.optimizer != "muon":
         parser.error("--schedule applies to --optimizer muon only")
     if args.plot.suffix.lower() not in (".png", ".svg", ".pdf") or not args.plot.parent.is_dir():
@@ -178,7 +232,11 @@ def main(argv: Sequence[str] | None = None) -> None:
     lr = LEARNING_RATES[args.optimizer] if args.lr is None else args.lr
 
     torch.manual_seed(args.seed)
-    model = GPT().to(args.device)
+    model = GPT()
+    if RANKS > 1:
+        shard(model, args.device)
+    else:
+        model.to(args.device)
     try:
         text = read_text(args.text)
         optimizers = make_optimizers(model, args.optimizer, lr, args.schedule)
@@ -188,10 +246,18 @@ def main(argv: Sequence[str] | None = None) -> None:
         parser.error(str(error))
 
     size = sum(p.numel() for p in model.parameters())
-    print(f"Training {size:,} parameters on {args.device} with {args.optimizer}, lr {lr:g}")
-    curve = train(model, optimizers, text, args.steps, args.seed)
-    plot({f"{args.optimizer}, lr {lr:g}": curve}, args.plot)
-    print(f"Validation loss {curve[args.steps]:.3f} nats per byte, plotted in {args.plot}")
+    place = args.device if RANKS == 1 else f"{RANKS} {args.device} ranks"
+    say(f"Training {size:,} parameters on {place} with {args.optimizer}, lr {lr:g}")
+    # A run resumes only from a run with the same settings.
+    settings = args.text and args.text.name, args.optimizer, args.schedule, f"lr{lr:g}"
+    run = "-".join(filter(None, (*settings, f"steps{args.steps}", f"seed{args.seed}")))
+    checkpoints = args.checkpoints and args.checkpoints / run
+    curve = train(model, optimizers, text, args.steps, args.seed, checkpoints)
+    if RANK == 0:
+        plot({f"{args.optimizer}, lr {lr:g}": curve}, args.plot)
+    say(f"Validation loss {curve[args.steps]:.3f} nats per byte, plotted in {args.plot}")
+    if RANKS > 1:
+        dist.destroy_process_group()
 
 
 if __name__ == "__main__":

@@ -19,13 +19,14 @@ import emulator
 from lionk_cuda.backends import torch_backend
 
 PATIENCE = 120  # seconds
+LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["pytest", "torch._dynamo", "torch.distributed.checkpoint"])
 
 
 def _serve(rank, size, store, pipe):
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+    os.environ["GLOO_SOCKET_IFNAME"] = LOOPBACK
     torch.set_num_threads(1)
     torch_backend.cpu_iteration_dtype = lambda: torch.float32
     timeout = datetime.timedelta(seconds=PATIENCE)

@@ -1,0 +1,64 @@
+"""The two kernels at the ends of an exchange, in one process."""
+
+import pytest
+import torch
+
+from lionk_cuda import backends
+from lionk_cuda.backends import packets
+from lionk_cuda.backends.coefficient_table import CoefficientTable
+from lionk_cuda.rule import Coefficients
+from lionk_cuda.tensors import Columns, Context, Item, Tensors
+
+LR, DECAY, KEEP, OLD_SHARE, SCALE = 0.5, 0.25, 0.75, 0.5, 3.0
+SIZES = [1, 511, 513, 2**17 + 4099]
+
+
+def sweep(target, kernel, **arrays):
+    weight = arrays["weight"]
+    backend = backends.select(weight, target.options["backend"], "auto")
+    groups, table = (
+        [Coefficients.of(LR, DECAY, KEEP, OLD_SHARE)],
+        CoefficientTable(weight.device, 1),
+    )
+    table.update(groups)
+    columns = Columns.of(residual=[None], **{role: [array] for role, array in arrays.items()})
+    backend.sweep(kernel, [Item(0, 0, SCALE)])(Tensors(columns), Context(groups, table.tensor))
+
+
+@pytest.mark.parametrize("size", SIZES)
+def test_packets_keep_eleven_bits_at_every_records_own_scale(target, size):
+    records = -(-size // packets.RECORD)
+    scales = torch.logspace(37, -36, records).repeat_interleave(packets.RECORD)[:size]
+    grad, momentum = (torch.randn(2, size) * scales).to(target.device)
+    before, length = momentum.clone(), packets.packets_size(size)
+    message = torch.full((length + 8,), 7.0, dtype=torch.float16, device=target.device)
+    sweep(
+        target,
+        "write_packets",
+        weight=grad,
+        grad=grad,
+        momentum=momentum,
+        direction=message[:length],
+    )
+
+    decoded, expected = (
+        packets.decode(message[:length]).cpu(),
+        before.lerp(grad, 1 - OLD_SHARE).cpu(),
+    )
+    torch.testing.assert_close(decoded[:size] / scales, expected / scales, rtol=2**-11, atol=1e-6)
+    assert not decoded[size:].any()
+    assert torch.equal(momentum, before)
+    assert (message[length:] == 7).all()
+
+
+@pytest.mark.parametrize("flag", [0, 1])
+@pytest.mark.parametrize("size", SIZES)
+def test_a_direction_is_applied_if_its_flag_is_set(target, size, flag):
+    weight, grad, momentum = arrays = torch.randn(3, size, device=target.device)
+    direction = torch.randn(packets.HEADER + size, device=target.device).half()
+    direction[0], expected = flag, arrays.clone()
+    if flag:
+        expected[0] -= LR * (DECAY * weight + SCALE * direction[packets.HEADER :].float())
+        expected[2] = KEEP * momentum + (1 - KEEP) * grad
+    sweep(target, "step_along", weight=weight, grad=grad, momentum=momentum, direction=direction)
+    torch.testing.assert_close(arrays, expected)
