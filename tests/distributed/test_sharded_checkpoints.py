@@ -22,6 +22,7 @@ from torch.distributed.tensor import Shard
 from twins import Twins, like, mesh, place, whole
 from worlds import World, on_ranks, run
 
+import snippets
 from lionk_cuda import Muon
 
 # Every kind of state, with shards that are uneven or empty on 2 and 3 ranks.
@@ -114,6 +115,18 @@ def test_a_checkpoint_is_restored_whole_on_any_number_of_ranks(tmp_path):
         assert loaded == saved
         # The first weight, whose three steps move each entry by about 0.02.
         torch.testing.assert_close(trained[0], later[0], atol=1e-4, rtol=0)
+
+
+def _as_documented(folder):
+    training = Training().train(0, 1, 2)
+    names = {"model": training.model, "optimizer": training.optimizer, "folder": folder, "dcp": dcp}
+    calls = {"get_state_dict": get_state_dict, "set_state_dict": set_state_dict}
+    snippets.run("docs/distributed.md", "Checkpoints", **names, **calls)
+    return training.train(3, 4, 5).arrays()
+
+
+def test_the_documented_round_trip_changes_nothing(tmp_path):
+    assert run(3, _as_documented, folder=tmp_path) == run(3, _uninterrupted, layout="rows")
 
 
 def _saved_on_rank_0_alone(path):
