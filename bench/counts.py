@@ -1,6 +1,7 @@
 """Counts a Muon step's launches, bytes and FLOPs on an H100 from its launch plan, with no GPU."""
 
 import argparse
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -62,10 +63,12 @@ def _operand_bytes(launch: LaunchPlan, p: ProblemPlan) -> int:
 
 def _launches(plan: ChunkPlan) -> int:
     """stage_momentum and normalize, the products, and the kernels that only some of them need."""
-    draw_sketch = any(run.sketch != MISSING for run in plan.runs)
+    firsts = [launch.first_run for launch in plan.launches if launch.last]
+    tables = [plan.runs[a:b] for a, b in itertools.pairwise([*firsts, len(plan.runs)])]
+    staging = sum(2 + any(run.sketch != MISSING for run in table) for table in tables)
     split_sum = sum(any(p.splits > 1 for p in launch.problems) for launch in plan.launches)
     measure = sum(any(p.measure for p in launch.problems) for launch in plan.launches)
-    return 2 + len(plan.launches) + draw_sketch + split_sum + measure
+    return staging + len(plan.launches) + split_sum + measure
 
 
 def count(

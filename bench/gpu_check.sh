@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Builds, tests, sanitizes and times the kernels on an offline GPU host, within 8 minutes.
-# It needs nvcc, compute-sanitizer, ninja, and a Python with torch, setuptools 77 or later,
+# It needs nvcc, compute-sanitizer, ninja, and a Python with torch, setuptools,
 # pybind11, pytest, tabulate and matplotlib. It installs into a temporary folder.
 set -u
 

@@ -70,7 +70,7 @@ void define(py::module_& m) {
       .def(py::init<i64, i64, i64, std::vector<TermPlan>, int, int, int, int, float, Quarters,
                     float, i64, i64, int, bool, int, i64, int>());
   py::class_<LaunchPlan>(m, "LaunchPlan", local)
-      .def(py::init<ProductKernel, bool, bool, std::vector<ProblemPlan>>());
+      .def(py::init<ProductKernel, bool, bool, int, std::vector<ProblemPlan>>());
 
   // A launch blocks while the stream's queue is full, so other Python threads are let run.
   const py::call_guard<py::gil_scoped_release> without_gil;

@@ -1,6 +1,5 @@
 """Sorts matrices into batches of one shape, and batches into chunks that fit the workspace."""
 
-import sys
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
@@ -25,8 +24,7 @@ def chunk(
     program_for: Callable[[Schedule, int, int], Program],
     bytes_per_matrix: Callable[[Program], int],
     max_bytes: int,
-    max_runs: int = sys.maxsize,
-    max_batches: int = sys.maxsize,
+    max_batches: int,
     padding: int = 1,
 ) -> list[list[Batch]]:
     """Tall and wide matrices of one size share a batch. A chunk holds at least one matrix."""
@@ -37,7 +35,7 @@ def chunk(
         buckets.setdefault((run.schedule, n, m), []).append(run)
 
     chunks: list[list[Batch]] = []
-    room = free_runs = 0
+    room = 0
     for key in sorted(buckets, key=lambda key: key[1:], reverse=True):
         program = program_for(*key)
         cost = bytes_per_matrix(program)
@@ -45,15 +43,15 @@ def chunk(
         for run in buckets[key]:
             rest = run.matrices
             while rest.count:
-                if room < cost or not free_runs or (not batch and len(chunks[-1]) == max_batches):
+                if room < cost or (not batch and len(chunks[-1]) == max_batches):
                     chunks.append([])
-                    room, free_runs, batch = max(max_bytes, cost), max_runs, None
+                    room, batch = max(max_bytes, cost), None
                 if not batch:
                     batch = Batch(program, [])
                     chunks[-1].append(batch)
                 count = min(rest.count, room // cost)
                 batch.runs.append(run._replace(matrices=rest._replace(count=count)))
-                room, free_runs = room - count * cost, free_runs - 1
+                room -= count * cost
                 rest = rest._replace(
                     offset=rest.offset + count * rest.stride, count=rest.count - count
                 )

@@ -87,7 +87,7 @@ def _normuon(backend: Backend, slots: list[Slot], dtype: torch.dtype, workspace_
         for team, stack in zip(alike.values(), stacks, strict=True):
             variances = [columns.variance[slot.index] for slot in team]
             for slot, factor in zip(
-                team, _factors(team[0], stack, variances, context), strict=True
+                team, neuron_factors(team[0], stack, variances, context), strict=True
             ):
                 factors[slot.index] = factor
         update(Tensors(columns._replace(direction=directions, variance=factors)), context)
@@ -95,7 +95,7 @@ def _normuon(backend: Backend, slots: list[Slot], dtype: torch.dtype, workspace_
     return work
 
 
-def _factors(
+def neuron_factors(
     slot: Slot, stack: Tensor, variances: list[Tensor], context: Context
 ) -> Sequence[Tensor]:
     """Advances each neuron's mean square, and returns what its direction is to be multiplied by."""

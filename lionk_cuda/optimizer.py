@@ -1,7 +1,9 @@
 """The Lion-K optimizer: options and state. Steps are taken in stepper.py."""
 
 import copy
+import itertools
 import operator
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any, ClassVar
 
@@ -189,6 +191,12 @@ class LionK(Optimizer):
 
     # ---- Steps ----
 
+    def _current_stepper(self) -> Stepper:
+        """A framework may have swapped sharded parameters into the groups since they were added."""
+        weights = itertools.chain.from_iterable(group["params"] for group in self.param_groups)
+        self._stepper = distributed.stepper_for(self._stepper, weights)
+        return self._stepper
+
     @torch.compiler.disable
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Updates every parameter that has a gradient, and returns what `closure` returns."""
@@ -197,7 +205,7 @@ class LionK(Optimizer):
             with torch.enable_grad():
                 loss = closure()
         with torch.no_grad():
-            self._stepper.step(
+            self._current_stepper().step(
                 [self._read(group) for group in self.param_groups],
                 self.state,
                 getattr(self, "grad_scale", None),  # GradScaler sets these two for one call
@@ -214,14 +222,20 @@ class LionK(Optimizer):
     # ---- Checkpoints ----
 
     def state_dict(self) -> dict[str, Any]:
+        with_last_axis, whole = self._current_stepper().with_last_axis, self.state
+        listed = {weight for group in self.param_groups for weight in group["params"]}
         # As the first of torch's hooks, so that the user's hooks see the finished format.
         with self.register_state_dict_post_hook(
-            lambda _, packed: checkpoint.export(
-                packed, self.skipped_steps, self._stepper.with_last_axis
-            ),
+            lambda _, packed: checkpoint.export(packed, self.skipped_steps, with_last_axis),
             prepend=True,
         ):
-            return super().state_dict()
+            # torch fails on state whose parameter has left the groups.
+            if not whole.keys() <= listed:
+                self.state = defaultdict(dict, {w: s for w, s in whole.items() if w in listed})
+            try:
+                return super().state_dict()
+            finally:
+                self.state = whole
 
     @torch.compiler.disable
     @torch.no_grad()
@@ -234,7 +248,7 @@ class LionK(Optimizer):
         if len(saved_groups) != len(self.param_groups):
             raise ValueError("loaded state dict has a different number of parameter groups")
 
-        merged, restores = [], []
+        merged, restores, stepper = [], [], self._current_stepper()
         for group_index, (live, saved) in enumerate(
             zip(self.param_groups, saved_groups, strict=True)
         ):
@@ -245,18 +259,22 @@ class LionK(Optimizer):
                 entry = state_dict["state"].get(key, {})
                 if entry or self.state.get(weight):
                     with read.naming(group_index, index):
-                        specs = self._stepper.examine(weight, read.rule)[1]
-                        entry = self._stepper.local(entry, weight, read.rule)
+                        specs = stepper.examine(weight, read.rule)[1]
+                        entry = stepper.local(entry, weight, read.rule)
                         entry = checkpoint.saved_state(entry, specs)
                         restores.append((weight, read.rule, entry, specs))
 
         for weight, rule, entry, specs in restores:
-            with self._stepper.editing(self.state[weight], weight, rule) as held:
+            with stepper.editing(self.state[weight], weight, rule) as held:
                 checkpoint.restore(held, entry, specs, weight.device)
+        filled: dict[Tensor, float] = {}
         for live, group in zip(self.param_groups, merged, strict=True):
             for name in ("lr", "weight_decay"):  # a scheduler or a graph may hold the tensor
-                if isinstance(live[name], Tensor):
-                    group[name] = live[name].fill_(float(group[name]))
+                if isinstance(tensor := live[name], Tensor):
+                    value = float(group[name])
+                    if filled.setdefault(tensor, value) != value:  # the groups no longer share it
+                        tensor = tensor.clone()
+                    group[name] = tensor.fill_(value)
             live.update(group)
         self._stepper.skipped.fill_(checkpoint.skipped_steps(state_dict))
         for post_hook in self._optimizer_load_state_dict_post_hooks.values():

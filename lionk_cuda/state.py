@@ -72,10 +72,18 @@ def specs(weight: Tensor, rule: Rule, layout: Layout) -> dict[str, Spec]:
     return wanted
 
 
+def _fits(tensor: Tensor, spec: Spec, device: torch.device) -> bool:
+    alike = tensor.device == device and tensor.dtype == spec.dtype and not tensor.is_neg()
+    return alike and has_strides(tensor, spec.strides)
+
+
+def is_ready(state: dict[str, Tensor], wanted: dict[str, Spec], device: torch.device) -> bool:
+    return all(key in state and _fits(state[key], spec, device) for key, spec in wanted.items())
+
+
 def arranged(tensor: Tensor, spec: Spec, device: torch.device) -> Tensor:
     """`tensor` itself if it is as the kernels need it, or else a copy that is."""
-    fits = tensor.device == device and tensor.dtype == spec.dtype and not tensor.is_neg()
-    return tensor if fits and has_strides(tensor, spec.strides) else allocate(spec, device, tensor)
+    return tensor if _fits(tensor, spec, device) else allocate(spec, device, tensor)
 
 
 def allocate(spec: Spec, device: torch.device, source: Tensor | None = None) -> Tensor:

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import operator
 from collections.abc import Callable, Iterator, MutableMapping, Sequence
 from typing import Any, NamedTuple
 
@@ -42,23 +43,16 @@ class Group(NamedTuple):
             raise type(error)(f"parameter {name}: {error}") from None
 
 
-def _describe(tensor: Tensor | None) -> object:
-    if tensor is None or tensor.layout != torch.strided:
-        return tensor is None
-    return type(tensor), tensor.dtype, tensor.device, tensor.shape, tensor.stride()
-
-
 class Stepper:
     def __init__(self, workspace_bytes: int, skip_nonfinite: bool) -> None:
         self.workspace_bytes, self.skip_nonfinite = workspace_bytes, skip_nonfinite
         self.skipped = torch.zeros((), dtype=torch.int64, device="cpu")
         self._plan: Plan | None = None
         self._key: object = None
-        self._reader: CudaBackend | None = None
         self._tables: dict[torch.device, CoefficientTable] = {}
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_plan": None, "_key": None, "_reader": None, "_tables": {}}
+        return {**vars(self), "_plan": None, "_key": None, "_tables": {}}
 
     # ---- What distributed/stepper.py overrides, since a rank works on its shards ----
 
@@ -86,8 +80,16 @@ class Stepper:
     def _gather(
         self, weights: list[Tensor], states: States, grads: Column | None = None
     ) -> Tensors:
-        held = [states.get(weight, _NO_STATE) for weight in weights]
-        by_role = {role: [entry.get(key) for entry in held] for role, key in state.KEYS.items()}
+        if len(states) == len(weights) and all(map(operator.is_, states, weights)):
+            held = list(states.values())  # the usual case, in which no tensor need be hashed
+        else:
+            held = [states.get(weight, _NO_STATE) for weight in weights]
+        keys = set().union(*held)
+        by_role = {
+            role: [entry.get(key) for entry in held]
+            for role, key in state.KEYS.items()
+            if key in keys
+        }
         return Tensors(
             Columns.of(weight=weights, grad=grads or [w.grad for w in weights], **by_role)
         )
@@ -109,12 +111,10 @@ class Stepper:
         weights = list(itertools.chain.from_iterable(group.params for group in groups))
         tensors = self._gather(weights, states)
         if self._plan is None or self._key != self._key_of(groups, tensors):
+            _forget_replaced(weights, states)
             slots = self._admit(groups, states, tensors.columns)
             tensors = self._gather(weights, states, tensors.columns.grad)
             self._plan = self._plan_for(slots, tensors.columns)
-            self._reader = next(
-                (b for b in self._plan.backends if isinstance(b, CudaBackend)), None
-            )
             self._key = self._key_of(groups, tensors)
         plan = self._plan
 
@@ -136,11 +136,9 @@ class Stepper:
                 table.update(coefficients, runtime.current.capturing(device))
 
     def _key_of(self, groups: Sequence[Group], tensors: Tensors) -> object:
-        """All that the plan depends on. The compiled reader is the faster one."""
+        """All that the plan depends on."""
         rules = [(group.rule, len(group.params)) for group in groups]
-        if self._reader is not None:
-            return rules, self._reader.snapshot(tensors).signature()
-        return rules, [list(map(_describe, column)) for column in tensors.columns]
+        return rules, runtime.current.signature(tensors)
 
     def _admit(self, groups: Sequence[Group], states: States, columns: Columns) -> list[Slot]:
         """Checks every parameter that has a gradient, and only then touches their state."""
@@ -160,6 +158,8 @@ class Stepper:
                         _check_gradient(grad, local)
                     entry = self.local(states.get(weight, _NO_STATE), weight, rule)
                     state.check_shapes(entry, specs)
+                    if not state.is_ready(entry, specs, local.device):
+                        _refuse_capture(local.device)
                     backend = backends.select(local, rule.backend, rule.kernel)
                 slots.append(Slot(position, group_index, rule, layout, backend))
                 needs.append((weight, rule, specs))
@@ -183,8 +183,7 @@ class Stepper:
             return Context(coefficients)
         table = self._tables.get(device)
         if table is None or len(table.tensor) != len(groups):
-            if capturing:
-                raise RuntimeError("take one step() before capturing it in a CUDA graph")
+            _refuse_capture(device)
             table = self._tables[device] = CoefficientTable(device, len(groups))
         table.update(coefficients, capturing)
         return Context(coefficients, table.tensor)
@@ -208,11 +207,25 @@ class Stepper:
         self.skipped = self.skipped.to(flags[0].device).add_(flags[0] != 0)
 
 
+def _refuse_capture(device: torch.device) -> None:
+    """What is set up during a capture would be set up again by every replay."""
+    if runtime.current.capturing(device):
+        raise RuntimeError("take one step() before capturing it in a CUDA graph")
+
+
 def _scalar_on(device: torch.device, value: Any) -> Tensor | None:
     """GradScaler gives a tensor, None, or the number 0."""
     if not isinstance(value, Tensor):
         return torch.full((), value, dtype=torch.float32, device=device) if value else None
     return value.to(device, torch.float32).reshape(())
+
+
+def _forget_replaced(weights: list[Tensor], states: States) -> None:
+    """Frees state that was allocated for a parameter and never used, as when FSDP2 replaces it."""
+    for gone in states.keys() - set(weights):
+        momentum = states[gone].get("momentum_buffer")
+        if momentum is None or momentum.is_meta or not momentum.any():
+            del states[gone]
 
 
 def _check_gradient(grad: Tensor, weight: Tensor) -> None:

@@ -39,7 +39,7 @@ class Columns(NamedTuple):
 @dataclass
 class Tensors:
     columns: Columns
-    snapshot: Any = None  # the CUDA backend's reading of the columns, made on first use
+    snapshot: Any = None  # the compiled module's reading of the columns, made on first use
 
 
 @dataclass

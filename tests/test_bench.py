@@ -109,7 +109,8 @@ def test_counted_launches_are_those_of_a_real_step(h100, name):
     )
     found = counts.count(h100, workload)
     assert len(log) == found.launches
-    assert sum("UpdateParams" in launch.params for launch in log) == found.chunks
+    tables = -(-len(WORKLOADS[name].shapes) // h100.runtime.native.MAX_RUNS)
+    assert sum("UpdateParams" in launch.params for launch in log) == max(found.chunks, tables)
     # stage_momentum has a block for each panel, and normalize might read and write them all.
     staging = [launch for launch in log if "StageParams" in launch.params]
     staged = 2 * 64 * 64 * sum(launch.grid[0] for launch in staging[::2])

@@ -178,3 +178,23 @@ def test_format_1_loads_whole_and_continues(target):
     for actual, expected in zip(everything(optimizer), saved["next"], strict=True):
         if expected.is_floating_point():
             assert error(actual, expected) < 1e-3
+
+
+def test_parameters_can_be_swapped_into_and_out_of_groups():
+    unused, used, new = (torch.nn.Parameter(torch.ones(4)) for _ in range(3))
+    optimizer = Lion([unused])
+    for weight in (used, new):
+        optimizer.param_groups[0]["params"] = [weight]
+        assert optimizer.state_dict()["state"] == {}
+        run(optimizer, [0])
+    assert set(optimizer.state) == {used, new} and len(optimizer.state_dict()["state"]) == 1
+
+
+def test_groups_that_share_a_tensor_lr_load_different_ones():
+    def build(lr):
+        return Lion([{"params": [torch.nn.Parameter(torch.ones(4))]} for _ in range(2)], lr)
+
+    saved, optimizer = build(0.5), build(torch.tensor(1.0))
+    saved.param_groups[1]["lr"] = 0.25
+    optimizer.load_state_dict(saved.state_dict())
+    assert [float(group["lr"]) for group in optimizer.param_groups] == [0.5, 0.25]

@@ -6,9 +6,10 @@ import shutil
 import subprocess
 import sys
 
-import emulator
 import pytest
 import torch
+
+import emulator
 from emulator.build import HERE
 
 PROBES = HERE / "probes"

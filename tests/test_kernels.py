@@ -106,7 +106,7 @@ def test_workspace_is_bounded_and_chunks_grow_linearly():
         backend = backends.select(torch.ones(1), "auto", "auto")
         few, many = plan(500), plan(5000)
     assert max(chunk.workspace_bytes for chunk in few + many) <= 2**30
-    assert 1 < len(few) and len(many) <= 10 * len(few)
+    assert len(few) > 1 and len(many) <= 10 * len(few)
     assert sum(run.matrices for chunk in many for run in chunk.runs) == 5000
 
 

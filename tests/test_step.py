@@ -153,7 +153,7 @@ def test_strides_do_not_matter(target, direction, of_weight):
 
 @pytest.mark.parametrize("direction", ["identity", "row_norm", "msign"])
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("shape", [(33, 70), (128, 64)])
+@pytest.mark.parametrize("shape", [(33, 69), (33, 70), (33, 71), (128, 64)])
 def test_transposed_and_misaligned_weights_stay_inside_their_memory(
     target, direction, dtype, shape
 ):

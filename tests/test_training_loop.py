@@ -309,3 +309,16 @@ def test_what_a_graph_reads_is_updated_in_place_without_a_step():
         optimizer.load_state_dict(saved)
         assert table[0, 0] == 0.5
         assert addresses == [tensor.data_ptr() for tensor in optimizer.state[weight].values()]
+
+
+def test_state_is_not_allocated_inside_a_capture(monkeypatch):
+    with emulated() as runtime:
+        weights = [torch.nn.Parameter(torch.randn(8, 8), requires_grad=on) for on in (True, False)]
+        optimizer = Muon(weights, capturable=True)
+        draw_gradients(weights[:1], 0)
+        optimizer.step()
+        draw_gradients(weights, 1)
+        monkeypatch.setattr(runtime, "is_capturing", True)
+        with pytest.raises(RuntimeError, match="take one step"):
+            optimizer.step()
+        assert len(optimizer.state) == 1

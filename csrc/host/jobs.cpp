@@ -16,6 +16,11 @@ Operands operands_of(const Snapshot& tensors, int slot, int group, float scale, 
           group};
 }
 
+Run run_of(const Snapshot& tensors, const RunPlan& plan) {
+  return {operands_of(tensors, plan.slot, plan.group, plan.scale, plan.offset), plan.pitch,
+          plan.stride, plan.rows, plan.cols};
+}
+
 template <class T>
 T* at(char* workspace, int64_t offset) {
   return offset < 0 ? nullptr : reinterpret_cast<T*>(workspace + offset);
@@ -80,7 +85,7 @@ MsignJob::MsignJob(std::vector<RunPlan> runs, std::vector<LaunchPlan> launches, 
       launches_(std::move(launches)),
       assign_(assign),
       multiprocessors_(multiprocessors) {
-  bool fits = runs_.size() <= kMaxRuns;
+  bool fits = true;
   for (const LaunchPlan& launch : launches_) {
     fits &= launch.problems.size() <= kMaxProblems;
     for (const ProblemPlan& problem : launch.problems) fits &= problem.terms.size() <= 2;
@@ -88,31 +93,42 @@ MsignJob::MsignJob(std::vector<RunPlan> runs, std::vector<LaunchPlan> launches, 
   if (!fits) throw std::length_error("lionk_cuda: the plan exceeds the kernels' tables");
 }
 
+void MsignJob::stage(const Snapshot& tensors, const Call& call, char* workspace,
+                     int first_run) const {
+  StageParams params;
+  params.context = call.context;
+  int counts[kMaxRuns];
+  for (int i = 0; i < runs_from(first_run); ++i) {
+    const RunPlan& plan = runs_[first_run + i];
+    params.entries[i] = {run_of(tensors, plan),
+                         at<uint16_t>(workspace, plan.x),
+                         at<uint16_t>(workspace, plan.sketch),
+                         at<double>(workspace, plan.squares),
+                         at<Scalars>(workspace, plan.scalars),
+                         plan.takes_eps};
+    counts[i] = plan.count;
+  }
+  launch_stage(params, counts, runs_from(first_run), call.stream);
+}
+
+void MsignJob::list_targets(UpdateParams& params, const Snapshot& tensors, int first_run) const {
+  params.matrices = {};
+  for (int i = 0; i < runs_from(first_run); ++i) {
+    const RunPlan& plan = runs_[first_run + i];
+    params.runs[i] = run_of(tensors, plan);
+    if (assign_) params.runs[i].operands.weight = tensors.array(kDirection, plan.slot, plan.offset);
+    append(params.matrices, plan.count);
+  }
+}
+
 void MsignJob::run(const Snapshot& tensors, const Call& call, char* workspace) const {
   const DeviceGuard guard(call.device);
-  StageParams stage;
-  UpdateParams update;
-  stage.context = update.context = call.context;
-  update.assign = assign_;
-  update.matrices = {};
-  int counts[kMaxRuns];
-  for (size_t i = 0; i < runs_.size(); ++i) {
-    const RunPlan& plan = runs_[i];
-    const Run run = {operands_of(tensors, plan.slot, plan.group, plan.scale, plan.offset),
-                     plan.pitch, plan.stride, plan.rows, plan.cols};
-    stage.entries[i] = {run,
-                        at<uint16_t>(workspace, plan.x),
-                        at<uint16_t>(workspace, plan.sketch),
-                        at<double>(workspace, plan.squares),
-                        at<Scalars>(workspace, plan.scalars),
-                        plan.takes_eps};
-    counts[i] = plan.count;
-    update.runs[i] = run;
-    if (assign_) update.runs[i].operands.weight = tensors.array(kDirection, plan.slot, plan.offset);
-    append(update.matrices, plan.count);
-  }
-  launch_stage(stage, counts, runs_.size(), call.stream);
+  for (size_t first = 0; first < runs_.size(); first += kMaxRuns)
+    stage(tensors, call, workspace, first);
 
+  UpdateParams update;
+  update.context = call.context;
+  update.assign = assign_;
   ProductParams& products = update;
   for (const LaunchPlan& launch : launches_) {
     products.work = {};
@@ -122,6 +138,7 @@ void MsignJob::run(const Snapshot& tensors, const Call& call, char* workspace) c
       append(products.work, int64_t{problem.count} * problem.tiles * problem.splits);
     }
     if (launch.last) {
+      list_targets(update, tensors, launch.first_run);
       launch.kernel.update(update, multiprocessors_, call.stream);
     } else {
       const auto multiply = launch.transpose_b ? launch.kernel.transposed : launch.kernel.straight;

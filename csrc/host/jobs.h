@@ -2,6 +2,7 @@
 // fills in the addresses of that step.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <tuple>
 
@@ -63,6 +64,7 @@ struct ProblemPlan {
 struct LaunchPlan {
   ProductKernel kernel;
   bool transpose_b, last;
+  int first_run;  // a last product updates up to kMaxRuns runs, from this one on
   std::vector<ProblemPlan> problems;
 };
 
@@ -76,6 +78,10 @@ class MsignJob {
   void run(const Snapshot& tensors, const Call& call, char* workspace) const;
 
  private:
+  void stage(const Snapshot& tensors, const Call& call, char* workspace, int first_run) const;
+  void list_targets(UpdateParams& params, const Snapshot& tensors, int first_run) const;
+  int runs_from(int first_run) const { return std::min<int>(kMaxRuns, runs_.size() - first_run); }
+
   std::vector<RunPlan> runs_;
   std::vector<LaunchPlan> launches_;
   bool assign_;

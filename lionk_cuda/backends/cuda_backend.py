@@ -48,11 +48,6 @@ class CudaBackend:
             )
         return cls(runtime, device, kernel, chosen, runtime.describe(device)["multiprocessors"])
 
-    def snapshot(self, tensors: Tensors) -> Any:
-        if tensors.snapshot is None:
-            tensors.snapshot = self.runtime.native.Snapshot(tensors.columns)
-        return tensors.snapshot
-
     def _call(self, context: Context) -> Any:
         return self.runtime.native.Call(
             self.device.index or 0,
@@ -62,7 +57,7 @@ class CudaBackend:
 
     def sweep(self, kernel: str, items: Sequence[Item]) -> Work:
         job = self.runtime.native.SweepJob(kernel, items)
-        return lambda tensors, context: job.run(self.snapshot(tensors), self._call(context))
+        return lambda tensors, context: job.run(self.runtime.snapshot(tensors), self._call(context))
 
     def plan(self, runs: Sequence[Run], workspace_bytes: int) -> list[launches.ChunkPlan]:
         native = self.runtime.native
@@ -75,7 +70,6 @@ class CudaBackend:
                 functools.partial(iterations.cheapest, symmetric_cost=0.5, gram=True),
                 launches.bytes_per_matrix,
                 workspace_bytes,
-                native.MAX_RUNS,
                 native.MAX_PROBLEMS,
                 launches.PANEL,
             )
@@ -101,7 +95,7 @@ class CudaBackend:
             # torch's allocator hands this block out again only behind our launches on the stream.
             workspace = torch.empty(size + 256, dtype=torch.uint8, device=self.device)
             aligned = -(-workspace.data_ptr() // 256) * 256
-            snapshot, call = self.snapshot(tensors), self._call(context)
+            snapshot, call = self.runtime.snapshot(tensors), self._call(context)
             for job in jobs:
                 job.run(snapshot, call, aligned)
 

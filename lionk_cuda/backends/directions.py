@@ -14,9 +14,16 @@ def _showing_nonfinite(direction: Tensor, u: Tensor) -> Tensor:
     return direction.add_(u, alpha=0)
 
 
+def _sign(u: Tensor, _: float) -> Tensor:
+    # On a CPU, looking is cheaper than another pass that writes.
+    if u.is_cpu and math.isfinite(u.sum()):
+        return u.sign_()
+    return _showing_nonfinite(u.sign(), u)
+
+
 POINTWISE: dict[str, Callable[[Tensor, float], Tensor]] = {
     "identity": lambda u, _: u,
-    "sign": lambda u, _: _showing_nonfinite(u.sign(), u),
+    "sign": _sign,
     "clip": lambda u, threshold: _showing_nonfinite(u.div(threshold).clamp_(-1, 1), u),
     "tanh": lambda u, threshold: _showing_nonfinite(u.div(threshold).tanh_(), u),
     "soft_sign": lambda u, threshold: _showing_nonfinite(u.sign().mul_(u.abs() > threshold), u),

@@ -1,14 +1,15 @@
 """Lays a chunk of batches out in the workspace, and turns its programs into kernel launches.
 
 Every launch takes the next product of all the chunk's batches at once. So the number of launches
-depends neither on the number of matrices nor on how many shapes they have.
+depends neither on the number of matrices nor on how many shapes they have. Only those that touch
+the parameters repeat, when their table of tensors is full.
 """
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from ..chunks import Batch
-from ..programs import FIRST_RESULT, INPUT, SCALARS, SKETCH, Powers, Product, Program
+from ..programs import FIRST_RESULT, INPUT, SCALARS, SKETCH, Powers, Program
 from . import tiles
 
 PANEL, STRIP_ROWS, GAIN = 64, 16, 64.0  # as in csrc/
@@ -63,6 +64,7 @@ class LaunchPlan(NamedTuple):
     kernel: Any
     transpose_b: bool
     last: bool
+    first_run: int
     problems: list[ProblemPlan]
 
 
@@ -75,10 +77,10 @@ class ChunkPlan(NamedTuple):
 class _Placed(NamedTuple):
     program: Program
     matrices: int
-    first_matrix: int
     buffers: list[int]
     scalars: int
-    squares: int
+    squares: int = MISSING
+    first_matrix: int = 0  # among those that a last product updates
 
 
 def _statistics_bytes(program: Program) -> int:
@@ -98,14 +100,14 @@ def bytes_per_matrix(program: Program) -> int:
 
 def _place(batches: Sequence[Batch]) -> tuple[list[RunPlan], list[_Placed], int]:
     runs, placed = [], []
-    end = first_matrix = 0
+    end = 0
     for batch in batches:
         size, buffers = batch.size, []
         for length in _buffer_bytes(batch.program):
             buffers.append(end)
             end += size * length
         program, scalars, squares = batch.program, end, end + 4 * SCALARS * size
-        placed.append(_Placed(program, size, first_matrix, buffers, scalars, squares))
+        placed.append(_Placed(program, size, buffers, scalars, squares))
         lengths, index = _buffer_bytes(program), 0
         for slot, group, _, matrices in batch.runs:
             *geometry, count, scale = matrices
@@ -119,7 +121,6 @@ def _place(batches: Sequence[Batch]) -> tuple[list[RunPlan], list[_Placed], int]
             runs.append(RunPlan._make(fields))
             index += count
         end += size * _statistics_bytes(batch.program)
-        first_matrix += size
     return runs, placed, end
 
 
@@ -161,6 +162,23 @@ def _lower(batch: _Placed, index: int, splits: int, partials: int) -> ProblemPla
     )
 
 
+def _portion(batches: Sequence[Batch], placed: list[_Placed], runs: range) -> list[_Placed]:
+    """The part of each batch that belongs to the chunk's `runs`."""
+    parts, first_run, first_matrix = [], 0, 0
+    for batch, whole in zip(batches, placed, strict=True):
+        start, stop = (max(end - first_run, 0) for end in (runs.start, runs.stop))
+        before, size = (
+            Batch(batch.program, r).size for r in (batch.runs[:start], batch.runs[start:stop])
+        )
+        if size:
+            lengths = _buffer_bytes(batch.program)
+            buffers = [at + before * n for at, n in zip(whole.buffers, lengths, strict=True)]
+            scalars = whole.scalars + before * 4 * SCALARS
+            parts.append(_Placed(batch.program, size, buffers, scalars, MISSING, first_matrix))
+        first_run, first_matrix = first_run + len(batch.runs), first_matrix + size
+    return parts
+
+
 def plan_chunk(
     batches: Sequence[Batch],
     kernels: Sequence[Any],
@@ -169,29 +187,33 @@ def plan_chunk(
     max_bytes: int,
 ) -> ChunkPlan:
     runs, placed, buffers_end = _place(batches)
-    launches, workspace_bytes = [], buffers_end
-    # Programs are aligned at their ends, so that one launch writes all the weights.
-    for left in range(max(len(batch.program.products) for batch in placed), 0, -1):
-        due: dict[bool, list[tuple[_Placed, Product]]] = {}
-        for batch in placed:
-            if left <= len(batch.program.products):
-                product = batch.program.products[-left]
-                due.setdefault(product.transpose_b, []).append((batch, product))
-        for transpose_b, pairs in due.items():
-            pairs.sort(key=lambda pair: -pair[1].inner)
-            problems = [tiles.Problem(p, batch.matrices, p.inner // PANEL) for batch, p in pairs]
-            kernel, splits = tiles.choose(
-                problems,
-                kernels,
-                native.count_tiles,
-                multiprocessors,
-                max_bytes - buffers_end,
-                left == 1,
-            )
-            plans, end = [], buffers_end
-            for (batch, _), problem, split in zip(pairs, problems, splits, strict=True):
-                plans.append(_lower(batch, len(batch.program.products) - left, split, end))
-                end += problem.partial_bytes(split)
-            launches.append(LaunchPlan(kernel, transpose_b, left == 1, plans))
-            workspace_bytes = max(workspace_bytes, end)
-    return ChunkPlan(runs, launches, workspace_bytes)
+    launches, ends = [], []
+
+    def launch(due: list[_Placed], left: int, first_run: int = 0) -> None:
+        """Takes, of each batch, the product that is `left` from its program's end."""
+        due = sorted(due, key=lambda batch: -batch.program.products[-left].inner)
+        products = [batch.program.products[-left] for batch in due]
+        problems = [
+            tiles.Problem(p, batch.matrices, p.inner // PANEL)
+            for batch, p in zip(due, products, strict=True)
+        ]
+        spare, last = max_bytes - buffers_end, left == 1
+        kernel, splits = tiles.choose(
+            problems, kernels, native.count_tiles, multiprocessors, spare, last
+        )
+        plans, end = [], buffers_end
+        for batch, problem, split in zip(due, problems, splits, strict=True):
+            plans.append(_lower(batch, len(batch.program.products) - left, split, end))
+            end += problem.partial_bytes(split)
+        launches.append(LaunchPlan(kernel, products[0].transpose_b, last, first_run, plans))
+        ends.append(end)
+
+    # Programs are aligned at their ends, so that all reach the weights together.
+    for left in range(max(len(batch.program.products) for batch in placed), 1, -1):
+        started = [batch for batch in placed if left <= len(batch.program.products)]
+        for transposed in (True, False):
+            if due := [b for b in started if b.program.products[-left].transpose_b == transposed]:
+                launch(due, left)
+    for first in range(0, len(runs), native.MAX_RUNS):
+        launch(_portion(batches, placed, range(first, first + native.MAX_RUNS)), 1, first)
+    return ChunkPlan(runs, launches, max(ends))

@@ -61,8 +61,8 @@ def step_along(items: Sequence[Item], columns: Columns, step: Step, length: int)
         direction = columns.direction[slot][HEADER:]
         exact = exact_dtype(direction.dtype)
         arrays = [direction, columns.grad[slot], columns.momentum[slot], columns.weight[slot]]
-        if columns.residual[slot] is not None:
-            arrays.append(columns.residual[slot])
+        if (residual := columns.at(slot).residual) is not None:
+            arrays.append(residual)
         for d, g, m, weight, *low in zip(*(a.view(-1).split(length) for a in arrays), strict=True):
             step.advance(group, step.gradient(g, exact), m)
             step.apply(group, d.to(exact), item.scale, weight, low[0] if low else None)

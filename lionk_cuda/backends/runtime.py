@@ -8,12 +8,19 @@ from typing import Any
 import torch
 
 from ..source_hash import source_hash
+from ..tensors import Tensors
 
 _REMEDY = 'Run `pip install .` in the source folder on Linux, or pass backend="torch".'
 
 
 def cuda_version(number: int) -> str:
     return f"CUDA {number // 1000}.{number % 1000 // 10}" if number else "none"
+
+
+def _describe(tensor: torch.Tensor | None) -> object:
+    if tensor is None or tensor.layout != torch.strided:
+        return tensor is None
+    return type(tensor), tensor.dtype, tensor.device, tensor.shape, tensor.stride()
 
 
 class Runtime:
@@ -30,6 +37,24 @@ class Runtime:
         if (csrc / "ptx.cuh").exists() and source_hash(csrc) != native.SOURCE_HASH:
             raise RuntimeError(f"{native.__file__} was not built from {csrc}. {_REMEDY}")
         return native
+
+    @functools.cached_property
+    def _is_built(self) -> bool:
+        try:
+            return self.native is not None
+        except RuntimeError:
+            return False
+
+    def snapshot(self, tensors: Tensors) -> Any:
+        if tensors.snapshot is None:
+            tensors.snapshot = self.native.Snapshot(tensors.columns)
+        return tensors.snapshot
+
+    def signature(self, tensors: Tensors) -> object:
+        """All but the addresses and values of the tensors. The compiled reader is the faster."""
+        if self._is_built and all(w.is_cuda or w.is_cpu for w in tensors.columns.weight[:1]):
+            return self.snapshot(tensors).signature()
+        return [list(map(_describe, column)) for column in tensors.columns]
 
     def obstacle(self, device: torch.device) -> str | None:
         """Why the kernels are not meant for this device, if they are not."""

@@ -12,7 +12,7 @@ from ..tensors import Columns, Context, Item, Tensors
 from . import directions, packets
 from .torch_rule import Step, exact_dtype
 
-# On a CPU, all of a thread's passes over its piece find it in cache. Elsewhere pieces only bound the
+# On a CPU, a thread's passes over its piece find it in cache. Elsewhere pieces only bound the
 # temporaries. Tensors up to SMALL cost more in calls than in copies, so they go in bundles.
 CPU_PIECE, DEVICE_PIECE = 2**17, 2**25
 SMALL, BUNDLE = 2**13, 2**16

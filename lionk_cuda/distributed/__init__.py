@@ -15,11 +15,12 @@ from ..stepper import Stepper
 
 def stepper_for(current: Stepper, weights: Iterable[Tensor], process_group: Any = None) -> Stepper:
     """`current`, unless it is time for one that knows of ranks."""
-    if process_group is None and not torch.distributed.is_available():
+    subclasses = set(map(type, weights)) - {torch.nn.Parameter, Tensor}
+    if process_group is None and not (subclasses and torch.distributed.is_available()):
         return current
     from .stepper import DTensor, ShardedStepper  # some builds of torch cannot import this
 
-    needed = process_group is not None or any(isinstance(w, DTensor) for w in weights)
+    needed = process_group is not None or any(issubclass(kind, DTensor) for kind in subclasses)
     if needed and not isinstance(current, ShardedStepper):
         return ShardedStepper(current, process_group)
     return current

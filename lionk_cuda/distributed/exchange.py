@@ -167,7 +167,9 @@ class _Owner:
             context, found_inf=idle if context.found_inf is None else idle + context.found_inf
         )
         stack = whole.narrow(0, self.route.starts[index], size_of(block.region)).view(1, -1)
-        [factors] = composite._factors(slot, stack, [variance.view(layout.batch, -1)], context)
+        [factors] = composite.neuron_factors(
+            slot, stack, [variance.view(layout.batch, -1)], context
+        )
         item = slot.item()
         stack.view(-1, item.fan_in, item.inner).mul_(factors.view(-1, 1, item.inner))
 

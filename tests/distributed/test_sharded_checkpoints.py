@@ -206,6 +206,16 @@ def test_state_follows_a_model_from_the_meta_device(ranks):
     twins.check(3e-3)
 
 
+@on_ranks(2)
+def test_shards_can_be_swapped_into_the_groups_as_accelerate_does(ranks):
+    optimizer = Muon([nn.Parameter(torch.ones(3, 5))])
+    twins = Twins(Muon, [(3, 5)], Shard(0))
+    optimizer.param_groups[0]["params"], twins.spread = twins.parts, optimizer
+    twins.train()
+    twins.check()
+    assert len(optimizer.state) == 1
+
+
 def _die_in_a_step(folder):
     training = Training(workspace_bytes=1).train(0, 1, 2).save(folder)
     exchange, calls = dist.all_to_all_single, iter(range(2))
