@@ -39,12 +39,12 @@ def stand_in(
     build: Callable[..., Any], shapes: Sequence[tuple[int, int]], device: torch.device
 ) -> Any:
     """An optimizer whose tensors share one block of memory, so its results mean nothing."""
-    block = torch.empty(max(rows * cols for rows, cols in shapes), device=device)
+    block = torch.empty(max(rows * cols for rows, cols in shapes) + len(shapes), device=device)
 
-    def array(shape: tuple[int, int]) -> torch.Tensor:
-        return block.new_empty(0).set_(block.untyped_storage(), 0, shape, (shape[1], 1))
+    def array(shape: tuple[int, int], shift: int = 0) -> torch.Tensor:
+        return block.new_empty(0).set_(block.untyped_storage(), shift, shape, (shape[1], 1))
 
-    optimizer = build([array(shape) for shape in shapes])
+    optimizer = build([array(shape, shift) for shift, shape in enumerate(shapes)])
     for weight, shape in zip(optimizer.param_groups[0]["params"], shapes, strict=True):
         weight.grad = array(shape)
         optimizer.state[weight]["momentum_buffer"] = array(shape)

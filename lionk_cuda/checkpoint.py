@@ -3,6 +3,7 @@
 torch's own loading is not used: it casts all state to the weight's dtype and checks no shape.
 """
 
+import copy
 from collections.abc import Callable
 from typing import Any
 
@@ -15,6 +16,8 @@ FORMAT_VERSION = 1
 CALLABLE = "callable"  # stands for a direction that is code, which torch.load would refuse
 # These say how to run, not what to compute, so a checkpoint does not change them.
 LOCAL_OPTIONS = ("params", "backend", "kernel", "capturable")
+# These tell LionK, Lion, Muon, SGD and Adam apart, whose states mean different things.
+_TELLING = {"momentum", "betas", "ns_steps", "dampening"}
 # Keys of a saved group that are no options. torch.distributed.checkpoint drops top-level keys.
 _VERSION, _SKIPPED = "format_version", "skipped_steps"
 
@@ -32,7 +35,7 @@ def export(
         if callable(group["direction"]):
             group["direction"] = CALLABLE
     for index, entry in state_dict["state"].items():
-        if "residual" in entry:  # neither gloo nor NCCL carries int16
+        if isinstance(entry, dict) and "residual" in entry:  # neither gloo nor NCCL carries int16
             as_bytes = with_last_axis(_as_bytes, entry["residual"])
             state_dict["state"][index] = {**entry, "residual": as_bytes}
     return state_dict
@@ -40,6 +43,12 @@ def export(
 
 def skipped_steps(state_dict: dict[str, Any]) -> int:
     return state_dict["param_groups"][0].get(_SKIPPED, 0)
+
+
+def shared_state(state_dict: dict[str, Any]) -> dict[Any, Any]:
+    """What a subclass or a wrapper keeps in the state under a key that is no parameter."""
+    listed = {key for group in state_dict["param_groups"] for key in group["params"]}
+    return copy.deepcopy({k: v for k, v in state_dict["state"].items() if k not in listed})
 
 
 def merged_group(live: dict[str, Any], saved: dict[str, Any]) -> dict[str, Any]:
@@ -53,6 +62,12 @@ def merged_group(live: dict[str, Any], saved: dict[str, Any]) -> dict[str, Any]:
         raise ValueError(
             "loaded state dict contains a parameter group that doesn't match the size of "
             f"optimizer's group: {len(saved['params'])} parameters against {len(live['params'])}"
+        )
+    if (saved.keys() ^ live.keys()) & _TELLING:
+        theirs, ours = (sorted(group.keys() & _TELLING) for group in (saved, live))
+        raise ValueError(
+            f"the checkpoint is another optimizer's: it has the options {theirs}, and this one "
+            f"has {ours}. Load it with the class that matches"
         )
     dropped = {_VERSION, _SKIPPED, *LOCAL_OPTIONS}
     group = {**live, **{key: value for key, value in saved.items() if key not in dropped}}
@@ -78,13 +93,11 @@ def saved_state(entry: dict[str, Any], wanted: dict[str, state.Spec]) -> dict[st
                 f"its saved {key} is a DTensor and it is none: "
                 "load with torch.distributed.checkpoint, or save the full state dict"
             )
-    if (residual := entry.get("residual")) is not None:
-        if residual.dtype != torch.uint8 or residual.shape[-1:] != (2,):
-            raise ValueError("its saved residual is not pairs of bytes: something has cast it")
-        entry["residual"] = residual.contiguous().view(torch.int16).squeeze(-1)
+    if (residual := entry.get("residual")) is not None and residual.dtype != torch.uint8:
+        raise ValueError("its saved residual is not pairs of bytes: something has cast it")
     if entry and "variance" in wanted and "variance" not in entry and "step" in wanted:
         raise ValueError("its saved state has no variance, which direction='adamw' needs")
-    state.check_shapes(entry, wanted)
+    state.adopt(entry, wanted)
     return entry
 
 
@@ -97,7 +110,9 @@ def restore(
     for key in wanted.keys() & live.keys():
         if live[key].shape != wanted[key].shape:
             del live[key]
-    live.update({key: value for key, value in saved.items() if key not in state.KEYS.values()})
+    for key in saved.keys() - wanted.keys() - {"residual", "variance"}:  # a subclass's own
+        value = copy.deepcopy(saved[key])
+        live[key] = value.to(device) if isinstance(value, Tensor) and key != "step" else value
     state.conform(live, wanted, device)
     for key in wanted:
         source: Tensor | None = saved.get(key)

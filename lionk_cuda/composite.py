@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .backends import Backend
+from .rule import exact_dtype
 from .slots import Slot
 from .state import Spec, arranged
 from .tensors import Columns, Context, Item, Tensors, Work
@@ -25,7 +26,7 @@ def custom_direction(backend: Backend, slot: Slot) -> Work:
     def work(tensors: Tensors, context: Context) -> None:
         columns = tensors.columns.select([slot.index])
         weight = columns.weight[0]
-        exact = torch.promote_types(weight.dtype, torch.float32)
+        exact = exact_dtype(weight.dtype)
         lookahead = torch.empty_like(weight, dtype=exact)
         momentum(Tensors(columns._replace(direction=[lookahead])), context)
         direction = grad_k(lookahead)

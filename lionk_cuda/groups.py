@@ -58,6 +58,14 @@ def number(name: str, value: Any, below: float = math.inf, *, inclusive: bool = 
     return value
 
 
+def pair(name: str, value: Any) -> tuple[Any, Any]:
+    try:
+        first, second = value
+    except (TypeError, ValueError):
+        raise ValueError(f"{name} must be a pair of numbers; got {value!r}") from None
+    return first, second
+
+
 def rate(name: str, value: Any) -> float | Tensor:
     """A tensor stays one: reading it would wait for its device."""
     return value if isinstance(value, Tensor) and value.numel() == 1 else number(name, value)

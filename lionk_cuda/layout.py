@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -111,11 +111,11 @@ def matrix_shape(shape: torch.Size, rule: Rule) -> tuple[int, int, int]:
 
 def _parts(length: int, rule: Rule) -> tuple[int, ...]:
     split = rule.split or 1
-    parts = (length // split,) * split if isinstance(split, int) else tuple(split)
+    parts = tuple(split) if isinstance(split, Sequence) else (length // split,) * split
     if sum(parts) != length:
         axis = "inputs" if rule.split_dim else "outputs"
         raise ValueError(f"split={rule.split} does not divide up its {length} {axis}")
-    return parts
+    return tuple(map(int, parts))
 
 
 def layout_of(weight: Tensor, rule: Rule) -> Layout:

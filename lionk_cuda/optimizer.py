@@ -5,7 +5,7 @@ import itertools
 import operator
 from collections import defaultdict
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,6 +14,7 @@ from torch.optim.optimizer import Optimizer, ParamsT
 from . import checkpoint, distributed, groups, state
 from .chunks import DEFAULT_WORKSPACE_BYTES
 from .groups import number
+from .loss_scaling import HandlesScaling
 from .rule import Coefficients, Rule
 from .stepper import Group, Stepper
 from .summary import summary
@@ -56,7 +57,7 @@ class LionK(Optimizer):
             transposed, split, split_dim, momentum_dtype, residual, backend, kernel, capturable.
     """
 
-    _step_supports_amp_scaling: ClassVar[bool] = True
+    _step_supports_amp_scaling = HandlesScaling()
 
     def __init__(
         self,
@@ -168,26 +169,41 @@ class LionK(Optimizer):
                     )
         super().add_param_group(param_group)
         group = self.param_groups.pop()
-        read, needs = self._read_checked(group), []
-        self._stepper = stepper = distributed.stepper_for(self._stepper, read.params)
-        for index, weight in enumerate(read.params):
-            if weight.requires_grad and not torch.nn.parameter.is_lazy(weight):
-                with read.naming(len(self.param_groups), index):
-                    needs.append((weight, stepper.examine(weight, read.rule)[1]))
-        for weight, specs in needs:
-            with stepper.editing(self.state[weight], weight, read.rule) as entry:
-                state.conform(entry, specs, weight.device)
+        self._prepare_state(self._read_checked(group), len(self.param_groups))
         self.param_groups.append(self._watched(group))
+
+    @torch.inference_mode(False)
+    def _prepare_state(self, group: Group, group_index: int) -> None:
+        """Gives the trainable parameters the arrays that their next step needs."""
+        self._stepper = stepper = distributed.stepper_for(self._stepper, group.params)
+        needs = []
+        for index, weight in enumerate(group.params):
+            if weight.requires_grad and not torch.nn.parameter.is_lazy(weight):
+                with group.naming(group_index, index):
+                    specs = stepper.examine(weight, group.rule)[1]
+                    held = stepper.local(self.state.get(weight, {}), weight, group.rule)
+                    state.adopt(held, specs)
+                if not state.is_complete(held, specs):  # offloaded state is left where it is
+                    needs.append((weight, specs))
+        for weight, specs in needs:
+            with stepper.editing(self.state[weight], weight, group.rule) as entry:
+                state.conform(entry, specs, weight.device)
 
     def summary(self) -> str:
         """A table of each parameter's rule, matrices, shape scale and state memory."""
         return summary([self._read(group) for group in self.param_groups], self.state)
 
     def _watched(self, group: dict[str, Any]) -> dict[str, Any]:
-        return groups.WatchedGroup(group, self._upload) if group["capturable"] else group
+        unwatched = group["capturable"] and not isinstance(group, groups.WatchedGroup)
+        return groups.WatchedGroup(group, self._upload) if unwatched else group
 
     def _upload(self) -> None:
-        self._stepper.upload([self._read(group) for group in self.param_groups])
+        # After its last step, a linear schedule can set an lr below zero that is never used.
+        rates = (
+            g["lr"] if isinstance(g["lr"], Tensor) else max(g["lr"], 0) for g in self.param_groups
+        )
+        pairs = zip(self.param_groups, rates, strict=True)
+        self._stepper.upload([self._read({**group, "lr": lr}) for group, lr in pairs])
 
     # ---- Steps ----
 
@@ -204,7 +220,7 @@ class LionK(Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        with torch.no_grad():
+        with torch.inference_mode(False), torch.no_grad():  # what a plan keeps outlives this call
             self._current_stepper().step(
                 [self._read(group) for group in self.param_groups],
                 self.state,
@@ -222,7 +238,11 @@ class LionK(Optimizer):
     # ---- Checkpoints ----
 
     def state_dict(self) -> dict[str, Any]:
-        with_last_axis, whole = self._current_stepper().with_last_axis, self.state
+        # torch.distributed.checkpoint loads only the keys that it finds here, so the state must
+        # have followed a model that was cast or thawed since the last step.
+        for index, group in enumerate(self.param_groups):
+            self._prepare_state(self._read(group), index)
+        with_last_axis, whole = self._stepper.with_last_axis, self.state
         listed = {weight for group in self.param_groups for weight in group["params"]}
         # As the first of torch's hooks, so that the user's hooks see the finished format.
         with self.register_state_dict_post_hook(
@@ -230,8 +250,8 @@ class LionK(Optimizer):
             prepend=True,
         ):
             # torch fails on state whose parameter has left the groups.
-            if not whole.keys() <= listed:
-                self.state = defaultdict(dict, {w: s for w, s in whole.items() if w in listed})
+            if gone := {key for key in whole.keys() - listed if isinstance(key, Tensor)}:
+                self.state = defaultdict(dict, {k: v for k, v in whole.items() if k not in gone})
             try:
                 return super().state_dict()
             finally:
@@ -253,7 +273,6 @@ class LionK(Optimizer):
             zip(self.param_groups, saved_groups, strict=True)
         ):
             merged.append(checkpoint.merged_group(live, saved))
-            groups.check_keys(dict.fromkeys(saved.keys() & {"betas", "momentum"}), self.defaults)
             read = self._read_checked(merged[-1])
             for index, (weight, key) in enumerate(zip(read.params, saved["params"], strict=True)):
                 entry = state_dict["state"].get(key, {})
@@ -277,6 +296,8 @@ class LionK(Optimizer):
                     group[name] = tensor.fill_(value)
             live.update(group)
         self._stepper.skipped.fill_(checkpoint.skipped_steps(state_dict))
+        self.state.update(checkpoint.shared_state(state_dict))
+        self.__setstate__({"state": self.state, "param_groups": self.param_groups})
         for post_hook in self._optimizer_load_state_dict_post_hooks.values():
             post_hook(self)
 
@@ -285,5 +306,5 @@ class LionK(Optimizer):
 
     def __setstate__(self, pickled: dict[str, Any]) -> None:
         super().__setstate__(pickled)
-        self.defaults.pop("differentiable")  # torch adds it, and there is no such option here
-        self.param_groups = [self._watched(group) for group in self.param_groups]
+        self.defaults.pop("differentiable", None)  # torch adds it, and there is no such option here
+        self.param_groups[:] = [self._watched(group) for group in self.param_groups]

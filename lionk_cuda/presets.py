@@ -1,12 +1,13 @@
 """Lion and Muon: LionK under the option names of the optimizers they replace."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from torch import Tensor, nn
 from torch.optim.optimizer import ParamsT
 
 from . import routing
-from .groups import number
+from .groups import number, pair
 from .optimizer import LionK
 from .rule import Rule
 from .schedules import JORDAN_STEP, MAX_STEPS
@@ -36,9 +37,7 @@ class Lion(LionK):
         self._set_up(params, own, **options)
 
     def _betas(self, group: dict[str, Any]) -> tuple[float, float]:
-        betas = group["betas"]
-        if not isinstance(betas, list | tuple) or len(betas) != 2:
-            raise ValueError(f"betas must be a pair of numbers; got {betas!r}")
+        betas = pair("betas", group["betas"])
         first, second = (number("betas", beta, 1.0, inclusive=True) for beta in betas)
         return second, first
 
@@ -120,7 +119,10 @@ class Muon(LionK):
 
     def _rule(self, group: dict[str, Any]) -> Rule:
         rule = super()._rule(group)
-        step, count = tuple(group["ns_coefficients"]), group["ns_steps"]
+        step, count = group["ns_coefficients"], group["ns_steps"]
+        if not isinstance(step, Iterable):
+            raise TypeError(f"ns_coefficients must be exactly 3 numbers; got {step!r}")
+        step = tuple(step)
         if (step, count) != (JORDAN_STEP, 5):
             if rule.schedule != "jordan":
                 raise ValueError("give either schedule, or ns_coefficients and ns_steps, not both")

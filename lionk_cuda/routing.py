@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from .anatomy import Kind, Part, dissect
-from .groups import frozen, number
+from .groups import frozen, number, pair
 
 Options = dict[str, Any]
 Overrides = Mapping[str, str | Mapping[str, Any]]
@@ -34,8 +34,7 @@ def elementwise_options(
         number(name, value)
     pairs = dict(DEFAULT_BETAS)
     if betas is not None:
-        if not isinstance(betas, list | tuple) or len(betas) != 2:
-            raise ValueError(f"betas must be a pair of numbers; got {betas!r}")
+        betas = pair("betas", betas)
         pairs[rest] = number("betas", betas[0], 1.0), number("betas", betas[1], 1.0)
     (beta1, beta2), (lion1, lion2) = pairs["adamw"], pairs["lion"]
     if lion2 == 0:

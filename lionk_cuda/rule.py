@@ -7,6 +7,7 @@ numbers that schedulers change at every step.
 import math
 import re
 from collections.abc import Callable, Sequence
+from numbers import Integral
 from typing import NamedTuple
 
 import torch
@@ -23,6 +24,11 @@ SHAPE_SCALES: dict[str | None, Callable[[int, int], float]] = {
     "match_rms_adamw": lambda rows, cols: 0.2 * math.sqrt(max(rows, cols)),
     "spectral_unclamped": lambda rows, cols: math.sqrt(rows / cols),
 }
+
+
+def exact_dtype(dtype: torch.dtype) -> torch.dtype:
+    """The type of all elementwise arithmetic on arrays of `dtype`."""
+    return torch.float64 if dtype == torch.float64 else torch.float32
 
 
 class Rule(NamedTuple):
@@ -67,7 +73,7 @@ class Rule(NamedTuple):
             )
         if self.split is not None:
             sizes = self.split if isinstance(self.split, list | tuple) else [self.split]
-            if not sizes or not all(type(size) is int and size > 0 for size in sizes):
+            if not sizes or not all(isinstance(size, Integral) and int(size) > 0 for size in sizes):
                 raise ValueError(
                     f"split must be a number of equal parts or a list of sizes; got {self.split!r}"
                 )

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .layout import Layout, contiguous_strides, has_strides
-from .rule import KERNEL_DTYPES, Rule
+from .rule import KERNEL_DTYPES, Rule, exact_dtype
 
 # The key in an optimizer's state for each role in `Columns`.
 KEYS = {
@@ -58,7 +58,7 @@ def check_not_flattened(weight: Tensor, rule: Rule) -> None:
 
 
 def specs(weight: Tensor, rule: Rule, layout: Layout) -> dict[str, Spec]:
-    exact = torch.promote_types(weight.dtype, torch.float32)
+    exact = exact_dtype(weight.dtype)
     like_weight = tuple(weight.shape), layout.strides
     wanted = {"momentum_buffer": Spec(*like_weight, rule.momentum_dtype or exact)}
     if rule.residual and weight.itemsize == 2:
@@ -77,6 +77,13 @@ def _fits(tensor: Tensor, spec: Spec, device: torch.device) -> bool:
     return alike and has_strides(tensor, spec.strides)
 
 
+def is_complete(state: dict[str, Tensor], wanted: dict[str, Spec]) -> bool:
+    return all(
+        key in state and state[key].dtype == spec.dtype and not state[key].is_meta
+        for key, spec in wanted.items()
+    )
+
+
 def is_ready(state: dict[str, Tensor], wanted: dict[str, Spec], device: torch.device) -> bool:
     return all(key in state and _fits(state[key], spec, device) for key, spec in wanted.items())
 
@@ -91,7 +98,12 @@ def allocate(spec: Spec, device: torch.device, source: Tensor | None = None) -> 
     return array.zero_() if source is None or source.is_meta else array.copy_(source)
 
 
-def check_shapes(state: dict[str, Tensor], wanted: dict[str, Spec]) -> None:
+def adopt(state: dict[str, Tensor], wanted: dict[str, Spec]) -> None:
+    """Checks the shapes of state that was loaded or assigned, and unpacks the forms it comes in."""
+    if (residual := state.get("residual")) is not None and residual.dtype == torch.uint8:
+        state["residual"] = residual.contiguous().view(torch.int16).squeeze(-1)
+    if "step" in wanted and "step" in state:
+        state["step"] = torch.as_tensor(state["step"])
     for key, spec in wanted.items():
         if key in state and state[key].shape != spec.shape:
             raise ValueError(
@@ -102,7 +114,10 @@ def check_shapes(state: dict[str, Tensor], wanted: dict[str, Spec]) -> None:
 
 def conform(state: dict[str, Tensor], wanted: dict[str, Spec], device: torch.device) -> None:
     """Allocates what is missing, and follows a weight that was moved, cast or laid out anew."""
+    adamw = "step" in wanted or "variance" in state.keys() - wanted.keys()
     for key in KEYS.values():
+        if key == "step" and not adamw:  # a subclass may count its own
+            continue
         if key not in wanted:
             state.pop(key, None)
         elif key in state:

@@ -143,6 +143,7 @@ class Stepper:
     def _admit(self, groups: Sequence[Group], states: States, columns: Columns) -> list[Slot]:
         """Checks every parameter that has a gradient, and only then touches their state."""
         slots, needs = [], []
+        addresses: set[object] = set()
         positions = itertools.count()
         for group_index, group in enumerate(groups):
             rule = group.rule
@@ -156,8 +157,9 @@ class Stepper:
                     layout, specs = self.examine(weight, rule)
                     if grad is not None:
                         _check_gradient(grad, local)
+                    _check_unshared(local, addresses)
                     entry = self.local(states.get(weight, _NO_STATE), weight, rule)
-                    state.check_shapes(entry, specs)
+                    state.adopt(entry, specs)
                     if not state.is_ready(entry, specs, local.device):
                         _refuse_capture(local.device)
                     backend = backends.select(local, rule.backend, rule.kernel)
@@ -223,9 +225,23 @@ def _scalar_on(device: torch.device, value: Any) -> Tensor | None:
 def _forget_replaced(weights: list[Tensor], states: States) -> None:
     """Frees state that was allocated for a parameter and never used, as when FSDP2 replaces it."""
     for gone in states.keys() - set(weights):
+        if not isinstance(gone, Tensor):
+            continue
         momentum = states[gone].get("momentum_buffer")
         if momentum is None or momentum.is_meta or not momentum.any():
             del states[gone]
+
+
+def _check_unshared(weight: Tensor, addresses: set[object]) -> None:
+    """All weights are stepped at once, so of two in the same memory one update would be lost."""
+    address = weight.device, weight.data_ptr()
+    if weight.numel() and not weight.is_meta:
+        if address in addresses:
+            raise ValueError(
+                "it has the same memory as an earlier parameter: tie weights by giving both "
+                "modules one Parameter"
+            )
+        addresses.add(address)
 
 
 def _check_gradient(grad: Tensor, weight: Tensor) -> None:

@@ -12,7 +12,7 @@ from torch.distributed.checkpoint.state_dict import (
     set_optimizer_state_dict,
 )
 
-from lionk_cuda import Lion, Muon
+from lionk_cuda import Lion, LionK, Muon
 from oracle import assert_same, error, everything, run
 from test_training_loop import mixed
 
@@ -83,6 +83,55 @@ def test_adamws_checkpoint_is_not_taken_for_lions():
     run(adamw, [0])
     with pytest.raises(ValueError, match="another optimizer's"):
         Lion([weight]).load_state_dict(adamw.state_dict())
+
+
+@pytest.mark.parametrize(
+    ("saver", "loader"),
+    [(torch.optim.SGD, Muon), (torch.optim.SGD, LionK), (torch.optim.Muon, LionK), (LionK, Muon)],
+)
+def test_a_checkpoint_that_means_something_else_is_refused(saver, loader):
+    weights = [torch.nn.Parameter(torch.randn(4, 4))]
+    with pytest.raises(ValueError, match="another optimizer's"):
+        loader(weights, 0.1).load_state_dict(saver(weights, 0.1, momentum=0.9).state_dict())
+
+
+def test_the_state_dict_follows_a_cast_and_a_thaw_before_any_step():
+    model = torch.nn.Linear(3, 3)
+    model.bias.requires_grad_(False)
+    optimizer = Lion(model.parameters())
+    model.bfloat16().requires_grad_()
+    keys = [set(entry) for entry in optimizer.state_dict()["state"].values()]
+    assert keys == [{"momentum_buffer", "residual"}] * 2
+
+
+def test_asking_for_the_state_dict_leaves_offloaded_state_where_it_is(gpu_target):
+    weight = gpu_target.parameter(torch.ones(4))
+    optimizer = Lion([weight])
+    optimizer.state[weight]["momentum_buffer"] = torch.ones(4)
+    assert optimizer.state_dict()["state"][0]["momentum_buffer"].is_cpu
+
+
+def test_what_a_subclass_keeps_in_the_state_survives(target):
+    weight = target.parameter(torch.ones(4))
+    optimizer, fresh = (Lion([weight], **target.options) for _ in range(2))
+    optimizer.state["count"] = 3
+    optimizer.state[weight].update(step=5, slow=torch.ones_like(weight))
+    run(optimizer, [0])
+    fresh.load_state_dict(through_a_file(optimizer.state_dict()))
+    assert (fresh.state["count"], fresh.state[weight]["step"]) == (3, 5)
+    assert fresh.state[weight]["slow"].device == weight.device
+
+
+def test_saved_state_can_be_assigned_as_zero_redundancy_does(target):
+    (weights, optimizer), (fresh_weights, fresh) = (mixed(target, torch.bfloat16) for _ in range(2))
+    run(optimizer, [0])
+    copy_weights(fresh_weights, weights)
+    for index, entry in through_a_file(optimizer.state_dict())["state"].items():
+        fresh.state[fresh_weights[index]] = entry
+    fresh.state[fresh_weights[3]]["step"] = 1
+    run(optimizer, [1])
+    run(fresh, [1])
+    assert_same(everything(fresh), everything(optimizer))
 
 
 def test_distributed_checkpoint_helpers_restore_everything_and_disturb_nothing(target):
@@ -185,7 +234,7 @@ def test_parameters_can_be_swapped_into_and_out_of_groups():
     optimizer = Lion([unused])
     for weight in (used, new):
         optimizer.param_groups[0]["params"] = [weight]
-        assert optimizer.state_dict()["state"] == {}
+        assert not optimizer.state_dict()["state"][0]["momentum_buffer"].any()
         run(optimizer, [0])
     assert set(optimizer.state) == {used, new} and len(optimizer.state_dict()["state"]) == 1
 

@@ -165,3 +165,9 @@ def test_missing_kernels_are_an_error_and_not_the_slow_path(monkeypatch):
 def test_msign_refuses_what_is_no_float_matrix(x, message):
     with pytest.raises((ValueError, TypeError), match=message):
         msign(x)
+
+
+def test_two_parameters_in_one_memory_are_refused():
+    first = matrix()
+    with pytest.raises(ValueError, match=r"parameter 1 of group 0.*same memory"):
+        run(Lion([first, torch.nn.Parameter(first.data)]), [0])

@@ -322,3 +322,67 @@ def test_state_is_not_allocated_inside_a_capture(monkeypatch):
         with pytest.raises(RuntimeError, match="take one step"):
             optimizer.step()
         assert len(optimizer.state) == 1
+
+
+class Forwarding:
+    def __init__(self, optimizer):
+        self.optimizer = optimizer
+
+    def __getattr__(self, name):
+        return getattr(self.optimizer, name)
+
+
+def _clip(optimizer, *_):
+    torch.nn.utils.clip_grad_value_(optimizer.param_groups[0]["params"], 2.0)
+
+
+class Clipping(LionK):
+    def step(self, closure=None):
+        _clip(self)
+        return super().step(closure)
+
+
+@pytest.mark.parametrize("between", ["wrapper", "subclass", "hook"])
+def test_loss_scaling_is_safe_with_code_between_the_scaler_and_the_step(target, between):
+    weight = target.parameter(torch.zeros(2))
+    kind = Clipping if between == "subclass" else LionK
+    optimizer = kind([weight], 1.0, 0.0, direction="identity", **target.options)
+    assert optimizer._step_supports_amp_scaling == (between != "subclass")
+    if between == "hook":
+        optimizer.register_step_pre_hook(_clip)
+    scaler = torch.amp.GradScaler(target.device)
+    for factor in (math.inf, 1.0):
+        optimizer.zero_grad()
+        scaler.scale(factor * weight.sum()).backward()
+        scaler.step(Forwarding(optimizer) if between == "wrapper" else optimizer)
+        scaler.update()
+    assert weight.tolist() == [-1, -1]
+
+
+def test_the_presets_unscale_in_the_kernels_also_under_a_scheduler():
+    for kind in (Lion, Muon):
+        optimizer = kind([torch.nn.Parameter(torch.ones(2, 2))])
+        torch.optim.lr_scheduler.ConstantLR(optimizer)
+        assert optimizer._step_supports_amp_scaling
+
+
+def test_inference_mode_leaves_nothing_behind(target):
+    weights = [target.parameter(torch.zeros(4)) for _ in range(2)]
+    draw_gradients(weights, 0)
+    with torch.inference_mode():
+        optimizer = Lion(weights, lr=1.0, **target.options)
+        optimizer.step()
+    optimizer.param_groups[0]["lr"] = 0.5
+    optimizer.step()
+    assert weights[0].abs().tolist() == [1.5] * 4
+
+
+def test_a_capturable_optimizer_survives_the_end_of_a_linear_schedule(target):
+    _, optimizer = mixed(target, capturable=True)
+    schedule = torch.optim.lr_scheduler.OneCycleLR(
+        optimizer, 0.1, total_steps=5, anneal_strategy="linear"
+    )
+    for seed in range(5):
+        run(optimizer, [seed])
+        schedule.step()
+    assert optimizer.param_groups[0]["lr"] < 0

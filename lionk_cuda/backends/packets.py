@@ -10,8 +10,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from ..rule import exact_dtype
 from ..tensors import Columns, Item
-from .torch_rule import Step, exact_dtype
+from .torch_rule import Step
 
 HEADER, RECORD = 8, 512
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.nn.parameter import is_lazy
 
 from ..source_hash import source_hash
 from ..tensors import Tensors
@@ -18,7 +19,7 @@ def cuda_version(number: int) -> str:
 
 
 def _describe(tensor: torch.Tensor | None) -> object:
-    if tensor is None or tensor.layout != torch.strided:
+    if not isinstance(tensor, torch.Tensor) or is_lazy(tensor) or tensor.layout != torch.strided:
         return tensor is None
     return type(tensor), tensor.dtype, tensor.device, tensor.shape, tensor.stride()
 

@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from .. import chunks, iterations
+from ..rule import exact_dtype
 from ..tensors import Columns, Context, Item, Run, Tensors, Work
 from . import directions, torch_sweeps
 from .torch_products import execute
-from .torch_rule import Step, exact_dtype
+from .torch_rule import Step
 
 CPU_WORKSPACE_BYTES = 2**25
 

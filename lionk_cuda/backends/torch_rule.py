@@ -8,11 +8,6 @@ from ..tensors import Context
 from . import residual
 
 
-def exact_dtype(dtype: torch.dtype) -> torch.dtype:
-    """The type of all elementwise arithmetic on arrays of `dtype`."""
-    return torch.float64 if dtype == torch.float64 else torch.float32
-
-
 class Step:
     """Holds one step's scalars, which it reads on the host."""
 

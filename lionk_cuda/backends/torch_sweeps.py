@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..rule import exact_dtype
 from ..tensors import Columns, Context, Item, Tensors
 from . import directions, packets
-from .torch_rule import Step, exact_dtype
+from .torch_rule import Step
 
 # On a CPU, a thread's passes over its piece find it in cache. Elsewhere pieces only bound the
 # temporaries. Tensors up to SMALL cost more in calls than in copies, so they go in bundles.

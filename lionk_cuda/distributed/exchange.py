@@ -14,6 +14,7 @@ from torch import Tensor
 
 from .. import composite, schedules
 from ..backends import Backend, packets
+from ..rule import exact_dtype
 from ..slots import Slot
 from ..tensors import Columns, Context, Item, Run, Tensors, Work
 from .owners import WORKSPACE_SHARES, Block, Chunk, Shared, assign
@@ -73,7 +74,7 @@ class _Holder:
             places = [directions[piece.direction] for piece in self._pieces]
             self._step_along(_tensors(self._pieces, columns, places), context)
         if self.route.variances:
-            exact = directions.view(packets.exact_dtype(directions.dtype))
+            exact = directions.view(exact_dtype(directions.dtype))
             words = len(directions) // len(exact)
             torch._foreach_copy_(
                 [_variance(block, self._rank, columns) for block, _ in self.route.variances],
@@ -184,7 +185,7 @@ def exchange(
     """The work for `parameters`, which have one precision. It is tied to which have a gradient."""
     wire, rank = packets.wire_dtype(columns.weight[parameters[0].slot].dtype), group.rank()
     chunks: list[Chunk] = assign(tuple(parameters), workspace_bytes, wire.itemsize)
-    words = packets.exact_dtype(wire).itemsize // wire.itemsize
+    words = exact_dtype(wire).itemsize // wire.itemsize
     holders = [
         _Holder(Holding(chunk, rank, words), rank, backend, wire, columns) for chunk in chunks
     ]

@@ -77,10 +77,8 @@ def _plain_kernels() -> Iterator[None]:
     with (
         sdpa_kernel(SDPBackend.MATH),
         torch.compiler.set_stance("force_eager"),
-        contextlib.ExitStack() as undo,
+        torch.backends.cudnn.flags(enabled=False),
     ):
-        undo.callback(setattr, torch.backends.cudnn, "enabled", torch.backends.cudnn.enabled)
-        torch.backends.cudnn.enabled = False
         yield
 
 

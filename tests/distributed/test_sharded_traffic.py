@@ -106,7 +106,7 @@ def test_a_steady_step_on_the_kernels_reads_nothing_on_the_host(ranks):
         twins.train(1)
         with _NoReading(), mock.patch.object(torch.Tensor, "tolist", side_effect=AssertionError):
             twins.spread.step()
-    twins.single.step()
+        twins.single.step()
     twins.check(8e-3)
 
 
