@@ -24,10 +24,19 @@ class Step:
         return grad if self.grad_scale == 1.0 else grad / self.grad_scale
 
     def advance(
-        self, group: Coefficients, g: Tensor, momentum: Tensor, out: Tensor | None = None
+        self,
+        group: Coefficients,
+        g: Tensor,
+        momentum: Tensor,
+        out: Tensor | None = None,
+        any_scale: bool = False,
     ) -> Tensor:
+        """Returns -M~, or with `any_scale` a positive multiple of it."""
         m = momentum if momentum.dtype == g.dtype else momentum.to(g.dtype)
-        u = torch.lerp(m, g, group.new_share, out=out)
+        if any_scale and group.old_share > 0.5:  # a sum is faster than lerp
+            u = torch.add(m, g, alpha=group.new_share / group.old_share, out=out)
+        else:
+            u = torch.lerp(m, g, group.new_share, out=out)
         if not self.skipped:
             m.lerp_(g, group.take)
             if m is not momentum:

@@ -15,7 +15,7 @@ from .torch_rule import Step
 
 # On a CPU, a thread's passes over its piece find it in cache. Elsewhere pieces only bound the
 # temporaries. Tensors up to SMALL cost more in calls than in copies, so they go in bundles.
-CPU_PIECE, DEVICE_PIECE = 2**17, 2**25
+CPU_PIECE, DEVICE_PIECE = 2**19, 2**25
 SMALL, BUNDLE = 2**13, 2**16
 
 
@@ -37,7 +37,7 @@ def _whole_step(kernel: str, item: Item, one: Any, step: Step, length: int) -> N
     arrays = one.weight, one.grad, one.momentum, one.residual, one.variance
     for weight, grad, momentum, residual, variance in _pieces(length, *arrays):
         g = step.gradient(grad, dtype)
-        u = step.advance(group, g, momentum)
+        u = step.advance(group, g, momentum, any_scale=kernel == "sign")
         if kernel == "adamw":
             u = directions.adamw(u, g, variance, float(one.step), group)
         elif kernel == "row_norm":
