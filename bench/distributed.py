@@ -174,6 +174,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         place = torch.cuda.get_device_name() if on_gpus else machine.processor()
         print(f"{mesh.size()} ranks on {place}, torch {torch.__version__}")
         print(f"Medians of {args.rounds} interleaved rounds\n{_table(rows)}")
+    dist.barrier()  # gloo aborts if a worker thread still holds tensors when Python exits
     dist.destroy_process_group()
 
 

@@ -55,10 +55,6 @@ LIONK_DEVICE void cp_async(uint32_t target, const void* source) {
                : "memory");
 }
 
-LIONK_DEVICE void prefetch_l2(uint64_t address) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
-}
-
 LIONK_DEVICE void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 template <int kPending>

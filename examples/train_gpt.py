@@ -257,6 +257,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         plot({f"{args.optimizer}, lr {lr:g}": curve}, args.plot)
     say(f"Validation loss {curve[args.steps]:.3f} nats per byte, plotted in {args.plot}")
     if RANKS > 1:
+        dist.barrier()
         dist.destroy_process_group()
 
 

@@ -80,9 +80,9 @@ def test_a_thin_matrix_is_split_to_fill_the_gpu(kernel, schedule):
 def test_auto_fits_each_architecture(capability, shared_kb):
     with emulated(capability=capability, shared_bytes=shared_kb * 1024):
         assert_tile_is_right("auto", [(260, 400)])
-        verified = tiles.WGMMA_VERIFIED and capability == (9, 0)
+        hopper = capability == (9, 0)
         assert backends.select(torch.ones(1), "auto", "auto").kernel == (
-            "wgmma" if verified else "mma"
+            "wgmma" if hopper else "mma"
         )
         if capability != (9, 0):
             with pytest.raises(ValueError, match="cannot run"):

@@ -102,10 +102,10 @@ def test_identity_tracks_sgd(target, momentum, nesterov):
 def test_a_model_trains_and_matches_the_oracle(product_target):
     device = product_target.device
     sizes = [(24, 136), (136, 72), (72, 24)]
-    layers = [torch.nn.Linear(*size, bias=False, device=device) for size in sizes]
+    layers = [torch.nn.Linear(*size, bias=False).to(device) for size in sizes]
     model = torch.nn.Sequential(layers[0], torch.nn.Tanh(), layers[1], torch.nn.Tanh(), layers[2])
-    x = torch.randn(512, 24, device=device)
-    y = x @ torch.randn(24, 24, device=device) / 8
+    x = torch.randn(512, 24).to(device)  # drawn on the CPU, so that all backends get one problem
+    y = x @ torch.randn(24, 24).to(device) / 8
     oracle = copy.deepcopy(model).double().cpu()
     optimizer = Muon(model.parameters(), lr=0.02, **product_target.options)
 

@@ -55,41 +55,18 @@ LIONK_DEVICE void deliver(const ProductParams&, const Problem& problem, int matr
   }
 }
 
-// The parameter that a strip of the last product belongs to, and this thread's place in it.
-struct Target {
-  const Run& run;
-  Span at;
-};
-
-LIONK_DEVICE Target target_of(const UpdateParams& params, const Problem& problem, int matrix,
-                              int row, int col) {
-  const int index = problem.first_matrix + matrix, owner = params.matrices.owner(index);
-  const Run& run = params.runs[owner];
-  return {run, Placement::of(row, col, run.tall()).in(run, index - params.matrices.first[owner])};
-}
-
 // Applies the strip in `buffer` to the weights.
 LIONK_DEVICE void deliver(const UpdateParams& params, const Problem& problem, int matrix, int row,
                           int col, StripBuffer buffer) {
   if (skipped(params.context)) return;
-  const auto [run, at] = target_of(params, problem, matrix, row, col);
+  const int index = problem.first_matrix + matrix, owner = params.matrices.owner(index);
+  const Run& run = params.runs[owner];
+  const Span at = Placement::of(row, col, run.tall()).in(run, index - params.matrices.first[owner]);
   const StripBits direction = buffer.read(run.tall());
   if (params.assign) {
     store(run.operands.weight, at, decode(kF16, direction));
   } else {
     WeightRule<kStripPacks>(params.context, run.operands, at).apply(decode(kF16, direction));
-  }
-}
-
-// Asks for a strip's weights early, since `deliver` waits for one strip after another.
-LIONK_DEVICE void prefetch_weights(const UpdateParams& params, const Work& work, int row, int col) {
-  const auto [run, at] = target_of(params, work.problem, work.matrix, row, col);
-  const Array weight = run.operands.weight, residual = run.operands.residual;
-#pragma unroll
-  for (int i = 0; i < kStripPacks; ++i) {
-    if (at.size(i) <= 0) continue;
-    ptx::prefetch_l2(weight.address() + weight.element_bytes() * (at.index + i * at.step));
-    if (residual) ptx::prefetch_l2(residual.address() + 2 * (at.index + i * at.step));
   }
 }
 
@@ -143,12 +120,6 @@ struct Accumulators {
         spill(strip(s), partial_sums(problem, work.matrix, work.split, row(s), col(s)));
       }
       return;
-    }
-    if constexpr (std::is_same_v<Params, UpdateParams>) {
-#pragma unroll 1
-      for (int s = 0; s < kStrips && kStrips > 1 && !params.assign; ++s) {
-        prefetch_weights(params, work, row(s), col(s));
-      }
     }
     const float factor = result_factor(problem, work.matrix);
     Fragment rounded[kStrips];

@@ -38,8 +38,7 @@ class CudaBackend:
     def create(cls, runtime: Runtime, device: torch.device, kernel: str) -> "CudaBackend":
         usable = cls.usable_kernels(runtime, device)
         if kernel == "auto":
-            wgmma = tiles.WGMMA_VERIFIED and any(k.family == "wgmma" for k in usable)
-            kernel = "wgmma" if wgmma else "mma"
+            kernel = "wgmma" if any(k.family == "wgmma" for k in usable) else "mma"
         chosen = tuple(k for k in usable if kernel in (k.family, tiles.name(k)))
         if not chosen:
             raise ValueError(

@@ -197,10 +197,9 @@ def plan_chunk(
             tiles.Problem(p, batch.matrices, p.inner // PANEL)
             for batch, p in zip(due, products, strict=True)
         ]
-        spare, last = max_bytes - buffers_end, left == 1
-        kernel, splits = tiles.choose(
-            problems, kernels, native.count_tiles, multiprocessors, spare, last
-        )
+        last = left == 1
+        spare = 0 if last else max_bytes - buffers_end  # a split product cannot update weights
+        kernel, splits = tiles.choose(problems, kernels, native.count_tiles, multiprocessors, spare)
         plans, end = [], buffers_end
         for batch, problem, split in zip(due, problems, splits, strict=True):
             plans.append(_lower(batch, len(batch.program.products) - left, split, end))

@@ -5,9 +5,6 @@ from typing import Any, NamedTuple
 
 from ..programs import Product
 
-# `auto` takes wgmma on Hopper only once it has passed the GPU tests and compute-sanitizer there.
-WGMMA_VERIFIED = False
-
 
 class Cost(NamedTuple):
     """In cycles of one multiprocessor."""
@@ -16,20 +13,18 @@ class Cost(NamedTuple):
     per_tile: int  # what the main loop does not hide: start-up and epilogue
 
 
-# Estimates from an H100's tensor-core rate and L2 bandwidth, until `python -m bench --sweep` has
-# measured them. A new tile is also listed at the end of its kernel's file in csrc/kernels.
+# From `python -m bench --sweep` on an H100. A long step is limited by power, which favours the large
+# wgmma tile more than the sweep's short runs show, so those three were adjusted on whole steps.
+# A new tile is also listed at the end of its kernel's file in csrc/kernels.
 COSTS = {
-    "wgmma:128x256": Cost(1130, 4000),
-    "wgmma:128x128": Cost(670, 500),
-    "wgmma:64x64": Cost(400, 300),
-    "mma:128x256": Cost(1700, 5000),
-    "mma:128x128": Cost(950, 3500),
-    "mma:64x64": Cost(420, 1000),
+    "wgmma:128x256": Cost(1500, 6000),
+    "wgmma:128x128": Cost(950, 1000),
+    "wgmma:64x64": Cost(430, 600),
+    "mma:128x256": Cost(2639, 9221),
+    "mma:128x128": Cost(1606, 6998),
+    "mma:64x64": Cost(501, 847),
 }
-# The epilogue of these runs under the main loop of another tile.
-OVERLAPPING = {"wgmma:128x128", "wgmma:64x64", "mma:64x64"}
 SPLIT_COST = 10_000  # the launch that adds up the shares
-UPDATE_COST = 0.6  # for each weight: 8 bytes, at one multiprocessor's share of the bandwidth
 MIN_SPLIT_STEPS, MAX_SPLITS = 4, 64
 
 
@@ -52,10 +47,8 @@ def choose(
     count_tiles: Callable[..., int],
     multiprocessors: int,
     spare_bytes: int,
-    updates: bool,
 ) -> tuple[Any, list[int]]:
-    """The fastest kernel, and each problem's number of splits. A launch that `updates` the weights
-    is not split."""
+    """The fastest kernel, and each problem's number of splits."""
     options = []
     for kernel in kernels:
         tiles = [
@@ -65,17 +58,15 @@ def choose(
         fair = sum(t * p.steps for t, p in zip(tiles, problems, strict=True)) / multiprocessors
         shares = [min(int(p.steps / max(fair, MIN_SPLIT_STEPS)), MAX_SPLITS) or 1 for p in problems]
         candidates = [[1] * len(problems)]
-        if not updates and 0 < sum(map(Problem.partial_bytes, problems, shares)) <= spare_bytes:
+        if 0 < sum(map(Problem.partial_bytes, problems, shares)) <= spare_bytes:
             candidates.append(shares)
-        cost, overlaps = COSTS[name(kernel)], name(kernel) in OVERLAPPING
-        update = UPDATE_COST * kernel.tile_m * kernel.tile_n * updates
+        cost = COSTS[name(kernel)]
         for splits in candidates:
             # Tiles are dealt out in turn, the longest first, so the first block has the most.
             cycles, dealt = SPLIT_COST * (max(splits) > 1), 0
             for problem, count, split in zip(problems, tiles, splits, strict=True):
                 turns = -dealt // multiprocessors - -(dealt + count * split) // multiprocessors
-                tile = cost.per_tile + cost.per_step * -(-problem.steps // split)
-                cycles += turns * round(max(tile, update) if overlaps else tile + update)
+                cycles += turns * (cost.per_tile + cost.per_step * -(-problem.steps // split))
                 dealt += count * split
             options.append((cycles, kernel, splits))
     return min(options, key=lambda option: option[0])[1:]

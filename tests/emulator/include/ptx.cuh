@@ -29,7 +29,6 @@ uint32_t pack_bf16(float low, float high);
 float2 unpack_f16(uint32_t pair);
 
 void cp_async(uint32_t target, const void* source);
-inline void prefetch_l2(uint64_t) {}
 void cp_async_commit();
 
 template <int kPending>
