@@ -13,8 +13,8 @@ class Cost(NamedTuple):
     per_tile: int  # what the main loop does not hide: start-up and epilogue
 
 
-# From `python -m bench --sweep` on an H100. A long step is limited by power, which favours the
-# large wgmma tile more than the sweep's short runs show, so those were adjusted on whole steps.
+# From `python -m bench --sweep` on an H100. Whole steps favour the large wgmma tile more than the
+# sweep's fit does, so the wgmma costs were then adjusted by hand.
 # A new tile is also listed at the end of its kernel's file in csrc/kernels.
 COSTS = {
     "wgmma:128x256": Cost(1500, 6000),
