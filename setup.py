@@ -112,7 +112,8 @@ def level(source: Path) -> str:
 def commands(cuda: bool) -> tuple[dict[Path, list[str]], list[str]]:
     """The command that compiles each source, and the one that links."""
     cxx = shlex.split(os.environ.get("CXX") or "c++")
-    common = ["-std=c++17", *header_flags()]
+    # Without NDEBUG, pybind11 asks who holds the GIL at every change of a reference count.
+    common = ["-std=c++17", "-DNDEBUG", *header_flags()]
     plain = [*cxx, *common, "-fPIC", "-fvisibility=hidden", *VECTORISE]
     identity = f'-DLIONK_SOURCE_HASH="{FACTS.source_hash(CSRC, cuda)}"'
     compiles = {path: [*plain, level(path)] for path in FACTS.sources(CSRC, with_cuda=False)}

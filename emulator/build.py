@@ -121,7 +121,7 @@ def extension(source, sanitize):
             _FLAGS,
             *(f"-I{shlex.quote(str(folder))}" for folder in includes),
             f"-idirafter {shlex.quote(str(_dlpack_folder()))}",
-            sanitizers,
+            sanitizers or "-DNDEBUG",  # as in setup.py
             # A tail call may overwrite the parameters, which a fiber's threads share.
             "-fvisibility=hidden -fno-optimize-sibling-calls",
             f"-DLIONK_MODULE={name} -DLIONK_SOURCE_HASH='\"emulated\"'",
@@ -130,9 +130,11 @@ def extension(source, sanitize):
         ]
     )
     level = "-O1" if sanitize else "-O2"
+    # The bindings are slow to optimise. They come last, since the linker keeps the first copy of an
+    # inline function, and bench.host should time optimised ones, as the real module has.
+    files.sort(key=_binds)
     return _built(
         _build_folder() / name / f"{name}.so",
-        # The bindings are slow to optimise, and nothing is gained by it.
         {file: f"{flags} {'-O0' if _binds(file) else level}" for file in files},
         f"{sanitizers} {shlex.quote(str(_runtime_path()))}",
     )

@@ -9,6 +9,7 @@ PLAIN = (
     "cpu/*",
     "rule/*",
     "host/bindings.h",
+    "host/gather.*",
     "host/items.*",
     "host/registry.h",
     "host/snapshot.*",

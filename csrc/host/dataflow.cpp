@@ -96,7 +96,7 @@ std::vector<Run> describe_targets(const Chunk& chunk, bool assign) {
   for (const PresentRun& present : chunk.runs) {
     RunPlan plan = present.plan;
     for (int i = 0; i < present.plan.count; ++i, plan.offset += plan.stride) {
-      targets.push_back(describe_target(plan, chunk, assign));
+      targets.push_back(chunk.describe(plan, assign));
     }
   }
   return targets;

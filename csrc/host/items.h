@@ -19,16 +19,16 @@ struct RunPlan {
   int rows, cols, count;
 };
 
+// With `assign`, the direction tensor stands in for the weights.
 inline Operands operands_of(const Snapshot& tensors, int slot, int group, float scale,
-                            int64_t offset) {
-  Operands operands;
-  operands.weight = tensors.array(kWeight, slot, offset);
-  operands.residual = tensors.array(kResidual, slot, offset);
-  operands.grad = tensors.array(kGrad, slot, offset);
-  operands.momentum = tensors.array(kMomentum, slot, offset);
-  operands.scale = scale;
-  operands.group = group;
-  return operands;
+                            int64_t offset, bool assign = false) {
+  const auto array = [&](Role role) { return tensors.array(role, slot, offset); };
+  return {array(assign ? kDirection : kWeight),
+          array(kResidual),
+          array(kGrad),
+          array(kMomentum),
+          scale,
+          group};
 }
 
 inline SweepEntry entry_of(const Snapshot& tensors, const SweepItem& item) {

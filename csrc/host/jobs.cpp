@@ -22,21 +22,12 @@ void SweepJob::run(const Snapshot& tensors, const Call& call) const {
   if (params.blocks.count > 0) kernel_.launch(params, call.stream);
 }
 
-Run Chunk::describe(const RunPlan& plan) const {
-  Run run;
-  run.operands = operands_of(tensors, plan.slot, plan.group, plan.scale, plan.offset);
-  run.pitch = plan.pitch;
-  run.stride = plan.stride;
-  run.rows = plan.rows;
-  run.cols = plan.cols;
-  return run;
-}
-
 namespace {
 
 std::vector<PresentRun> present_runs(const std::vector<BatchPlan>& batches,
                                      const Snapshot& tensors) {
   std::vector<PresentRun> runs;
+  runs.reserve(tensors.slots.size());
   for (int batch = 0; batch < static_cast<int>(batches.size()); ++batch) {
     int matrices = 0;
     for (const RunPlan& plan : batches[batch].runs) {

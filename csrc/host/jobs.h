@@ -65,8 +65,11 @@ struct Chunk {
     return offset ? reinterpret_cast<T*>(workspace + *offset) : nullptr;
   }
 
-  // As the kernels take it.
-  Run describe(const RunPlan& plan) const;
+  // As the kernels take it. With `assign`, the direction tensor stands in for the weights.
+  Run describe(const RunPlan& plan, bool assign = false) const {
+    return {operands_of(tensors, plan.slot, plan.group, plan.scale, plan.offset, assign),
+            plan.pitch, plan.stride, plan.rows, plan.cols};
+  }
 };
 
 // One entry of a job: a launch, with any that must follow it.

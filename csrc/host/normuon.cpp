@@ -17,7 +17,7 @@ NeuronEntry entry_of(const Chunk& chunk, const PresentRun& present, const Normuo
   const RunPlan& plan = present.plan;
   const NeuronPlan& batch = stage.batches.at(present.batch);
   NeuronEntry entry;
-  entry.run = describe_target(plan, chunk, stage.assign);
+  entry.run = chunk.describe(plan, stage.assign);
   entry.in_columns = batch.in_columns.at(&plan - chunk.batches[present.batch].runs.data());
   const int64_t first = present.first_matrix;
   entry.result = chunk.at<uint16_t>(batch.result) + first * entry.run.panels() * kPanel * kPanel;

@@ -21,11 +21,10 @@ int runs_from(const Chunk& chunk, int first) {
   return std::clamp(static_cast<int>(chunk.runs.size()) - first, 0, kMaxRuns);
 }
 
-PrepareEntry entry_of(const Chunk& chunk, const PresentRun& present) {
+void fill(PrepareEntry& entry, const Chunk& chunk, const PresentRun& present) {
   const BatchPlan& batch = chunk.batches[present.batch];
   const int64_t first = present.first_matrix;
   constexpr int kPanelSize = kPanel * kPanel;
-  PrepareEntry entry;
   entry.run = chunk.describe(present.plan);
   entry.x = chunk.at<uint16_t>(batch.x) + first * entry.run.panels() * kPanelSize;
   entry.sketch = chunk.at<uint16_t>(batch.sketch);
@@ -33,7 +32,6 @@ PrepareEntry entry_of(const Chunk& chunk, const PresentRun& present) {
   entry.squares = chunk.at<double>(batch.squares) + first * entry.run.panels();
   entry.scalars = chunk.at<Scalars>(batch.scalars) + first;
   entry.takes_eps = batch.takes_eps;
-  return entry;
 }
 
 Submatrix submatrix_of(const Chunk& chunk, const BlockPlan& block, int first_matrix) {
@@ -121,12 +119,6 @@ LeafProblem describe_leaf(const LeafPlan& plan, const Chunk& chunk) {
   return problem;
 }
 
-Run describe_target(const RunPlan& plan, const Chunk& chunk, bool assign) {
-  Run run = chunk.describe(plan);
-  if (assign) run.operands.weight = chunk.tensors.array(kDirection, plan.slot, plan.offset);
-  return run;
-}
-
 void Invert::run(const Chunk& chunk) const {
   LeafParams params;
   params.blocks = {};
@@ -145,7 +137,7 @@ void Prepare::run(const Chunk& chunk) const {
   for (int first = 0; runs_from(chunk, first) > 0; first += kMaxRuns) {
     int counts[kMaxRuns];
     for (int i = 0; i < runs_from(chunk, first); ++i) {
-      params.entries[i] = entry_of(chunk, chunk.runs[first + i]);
+      fill(params.entries[i], chunk, chunk.runs[first + i]);
       counts[i] = chunk.runs[first + i].plan.count;
     }
     launch_prepare(params, counts, runs_from(chunk, first), chunk.call.stream);
@@ -179,7 +171,7 @@ void Update::run(const Chunk& chunk) const {
   params.matrices = {};
   for (int i = 0; i < runs_from(chunk, first_run); ++i) {
     const auto& [plan, batch, first_matrix] = chunk.runs[first_run + i];
-    params.runs[i] = describe_target(plan, chunk, assign);
+    params.runs[i] = chunk.describe(plan, assign);
     if (parts[batch].count == 0) parts[batch] = {first_matrix, params.matrices.total()};
     parts[batch].count += plan.count;
     append(params.matrices, plan.count);

@@ -60,9 +60,6 @@ struct LeafPlan {
 
 LeafProblem describe_leaf(const LeafPlan& plan, const Chunk& chunk);
 
-// Where a last product goes. With `assign`, the direction tensor stands in for the weights.
-Run describe_target(const RunPlan& plan, const Chunk& chunk, bool assign);
-
 // Up to kMaxLeaves independent leaves.
 struct Invert : Stage {
   std::vector<LeafPlan> leaves;

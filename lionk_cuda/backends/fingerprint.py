@@ -23,12 +23,13 @@ class Fingerprint(NamedTuple):
 def fingerprint(tensors: Tensors) -> Fingerprint:
     """The compiled reader is the faster."""
     columns = tensors.columns
-    if runtime.current.is_built and all(w.is_cuda or w.is_cpu for w in columns.weight[:1]):
-        weights, addresses, slots = runtime.current.snapshot(tensors).fingerprint()
-        return Fingerprint(weights, addresses, array.array("Q", slots))
+    weights = columns.weight
+    if runtime.current.is_built and weights and (weights[0].is_cuda or weights[0].is_cpu):
+        looks, addresses, slots = runtime.current.snapshot(tensors).fingerprint()
+        return Fingerprint(looks, addresses, array.array("Q", slots))
     return Fingerprint(
-        weights=tuple(map(_looks, columns.weight)),
-        addresses=tuple(w.data_ptr() if _is_array(w) else None for w in columns.weight),
+        weights=tuple(map(_looks, weights)),
+        addresses=tuple(w.data_ptr() if _is_array(w) else None for w in weights),
         slots=[
             (slot, *map(_looks, columns.at(slot)))
             for slot, grad in enumerate(columns.grad)

@@ -34,10 +34,10 @@ def pair(name: str, value: Any) -> tuple[Any, Any]:
 def rate(name: str, value: Any) -> float | Tensor:
     """An lr or a decay. A schedule may take it a little below zero, as it may torch's. A tensor
     stays one: reading it would wait for its device."""
-    if isinstance(value, Tensor) and value.numel() == 1:
-        return value
     if isinstance(value, float) and math.isfinite(value):
         return float(value)
+    if isinstance(value, Tensor) and value.numel() == 1:
+        return value
     return number(name, value)
 
 

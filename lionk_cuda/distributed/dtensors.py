@@ -24,9 +24,8 @@ def unwrap(tensor: Any) -> Any:
     return frameworks.unwrapped(tensor.to_local() if isinstance(tensor, DTensor) else tensor)
 
 
-def local_gradient(weight: Tensor) -> Tensor | None:
+def local_gradient(weight: Tensor, grad: Tensor | None) -> Tensor | None:
     """This rank's part of the fully reduced gradient. `weight.grad` is left as it is."""
-    grad = weight.grad
     if not isinstance(weight, DTensor) or not isinstance(grad, DTensor):
         return frameworks.unwrapped(grad)
     if grad.device_mesh != weight.device_mesh:

@@ -83,8 +83,9 @@ class ShardedPlacement:
 
     # ---- A step ----
 
-    def local_gradients(self, weights: list[Tensor]) -> Column:
-        return list(map(local_gradient, weights))
+    def local_columns(self, given: Columns) -> Columns:
+        others = Columns._make(map(self.local_tensors, given._replace(grad=[])))
+        return others._replace(grad=list(map(local_gradient, given.weight, given.grad)))
 
     def local_tensors(self, column: Column) -> Column:
         return list(map(unwrap, column))

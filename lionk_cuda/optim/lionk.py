@@ -1,6 +1,7 @@
 """The Lion-K optimizer: its options and groups. step/stepper.py takes the steps."""
 
 import contextlib
+import functools
 import itertools
 import operator
 from collections.abc import Callable, Mapping, Sequence
@@ -17,7 +18,8 @@ from lionk_cuda.core import directions
 from lionk_cuda.core.checks import frozen, number, rate
 from lionk_cuda.core.options import Coefficients, Rule, Split
 from lionk_cuda.newton_schulz.schedules import ScheduleLike
-from lionk_cuda.optim import checkpoint, groups, lazy_state
+from lionk_cuda.optim import checkpoint, groups, lazy_state, observers
+from lionk_cuda.optim.memo import GroupMemo
 from lionk_cuda.optim.summary import Reason, summary
 from lionk_cuda.step.group import Group
 from lionk_cuda.step.placement import LocalPlacement, Placement
@@ -157,9 +159,9 @@ class LionK(Optimizer):
 
     # ---- Groups ----
 
-    def _group(self, index: int, group: dict[str, Any]) -> Group:
+    def _group(self, index: int, group: dict[str, Any], rule: Rule | None = None) -> Group:
         names = group.get("param_names", ())
-        return Group(index, group["params"], names, self._rule(group), group["capturable"])
+        return Group(index, group["params"], names, rule or self._rule(group), group["capturable"])
 
     def _groups(self) -> list[Group]:
         return list(itertools.starmap(self._group, enumerate(self.param_groups)))
@@ -244,6 +246,8 @@ class LionK(Optimizer):
         )
         return stepper.placement
 
+    profile_hook_step = staticmethod(observers.wrapped_while_observed)  # torch wraps `step` in it
+
     @torch.compiler.disable
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Updates every parameter that has a gradient, and returns what `closure` returns."""
@@ -251,18 +255,36 @@ class LionK(Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        for group in self.param_groups:
-            self._check_numbers(group)
-        self._placement()
-        with _outside_inference_mode(), torch.no_grad():
+        if torch.is_inference_mode_enabled():  # switching the mode is slow enough to ask first
+            with torch.inference_mode(False):  # what a step allocates outlives it
+                self._step_groups()
+        else:
+            self._step_groups()
+        return loss
+
+    def _step_groups(self) -> None:
+        read_groups, coefficients = [], []
+        for index, group in enumerate(self.param_groups):
+            rule, after_lr = self._memo.reading(index, group, self._read_all_but_lr)
+            read_groups.append(self._group(index, group, rule))
+            coefficients.append(Coefficients(rate("lr", group["lr"]), *after_lr))
+        with torch.set_grad_enabled(False):
             self._stepper.step(
-                self._groups(),
-                list(map(self._coefficients, self.param_groups)),
+                read_groups,
+                coefficients,
                 self.state,
                 getattr(self, "grad_scale", None),  # GradScaler sets these two for one call
                 getattr(self, "found_inf", None),
+                distributed.placement_for,
             )
-        return loss
+
+    @functools.cached_property
+    def _memo(self) -> GroupMemo[tuple[Rule, tuple[Any, ...]]]:
+        return GroupMemo(self.defaults)
+
+    def _read_all_but_lr(self, group: dict[str, Any]) -> tuple[Rule, tuple[Any, ...]]:
+        self._check_numbers(group)
+        return self._rule(group), self._coefficients(group)[1:]
 
     @property
     def skipped_steps(self) -> int:
@@ -312,13 +334,6 @@ class LionK(Optimizer):
         self.param_groups[:] = itertools.starmap(self._watched, enumerate(self.param_groups))
         if not isinstance(self.state, lazy_state.LazyState):
             self.state = lazy_state.LazyState(self._complete_state, self.state)
-
-
-def _outside_inference_mode() -> contextlib.AbstractContextManager[None]:
-    """What a step allocates outlives it. Switching the mode is slow enough to ask first."""
-    if torch.is_inference_mode_enabled():
-        return torch.inference_mode(False)
-    return contextlib.nullcontext()
 
 
 def _is_lion_k(group: dict[str, Any]) -> bool:

@@ -35,8 +35,8 @@ class Placement(Protocol):
 
     # ---- A step ----
 
-    def local_gradients(self, weights: list[Tensor]) -> Column:
-        """Called once a step, since it may communicate."""
+    def local_columns(self, given: Columns) -> Columns:
+        """It may communicate for each gradient, so a step hands those over only once."""
 
     def local_tensors(self, column: Column) -> Column: ...
 
@@ -79,8 +79,8 @@ class LocalPlacement:
     def with_last_axis(self, expand: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:
         return expand(tensor)
 
-    def local_gradients(self, weights: list[Tensor]) -> Column:
-        return [weight.grad for weight in weights]
+    def local_columns(self, given: Columns) -> Columns:
+        return given
 
     def local_tensors(self, column: Column) -> Column:
         return column
@@ -113,8 +113,8 @@ class UnwrappingPlacement(LocalPlacement):
         frameworks.check_is_whole(weight, rule)  # marks are on the wrapper
         return super().examine(frameworks.unwrapped(weight), rule)
 
-    def local_gradients(self, weights: list[Tensor]) -> Column:
-        return self.local_tensors(super().local_gradients(weights))
+    def local_columns(self, given: Columns) -> Columns:
+        return Columns._make(map(self.local_tensors, given))
 
     def local_tensors(self, column: Column) -> Column:
         return list(map(frameworks.unwrapped, column))

@@ -1,8 +1,7 @@
 """Takes a step: gathers the tensors, checks what has changed since the last, and runs the plan."""
 
 import itertools
-import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -12,8 +11,9 @@ from lionk_cuda import backends
 from lionk_cuda.backends.cuda import runtime
 from lionk_cuda.backends.cuda.coefficient_table import CoefficientTable
 from lionk_cuda.backends.fingerprint import fingerprint
+from lionk_cuda.backends.gather import gather
 from lionk_cuda.backends.interface import Column, Columns, Context, Tensors
-from lionk_cuda.core import frameworks, state
+from lionk_cuda.core import frameworks
 from lionk_cuda.core.options import Coefficients
 from lionk_cuda.step import selfcheck
 from lionk_cuda.step.admission import Admission, States, is_blank, refuse_capture
@@ -21,8 +21,6 @@ from lionk_cuda.step.group import Group
 from lionk_cuda.step.placement import Placement
 from lionk_cuda.step.plan import Contexts, Plan
 from lionk_cuda.step.slots import Slot
-
-_NO_STATE: dict[str, Tensor] = {}
 
 
 class Stepper:
@@ -34,7 +32,6 @@ class Stepper:
         with torch.inference_mode(False):
             self.skipped = torch.zeros((), dtype=torch.int64, device="cpu")
         self.given_shapes = frameworks.GivenShapes()
-        self._roles: list[str] = []  # that the state had when a slot was last admitted
         self._key: object = None
         self._admission: Admission | None = None
         self._tables: dict[torch.device, CoefficientTable] = {}
@@ -53,37 +50,45 @@ class Stepper:
         states: States,
         grad_scale: Any,
         found_inf: Any,
+        placement_for: Callable[[Placement, list[Tensor]], Placement],
     ) -> None:
-        """`grad_scale` and `found_inf` are GradScaler's: a tensor, None, or the number 0."""
-        weights = list(itertools.chain.from_iterable(group.params for group in groups))
-        grads = self.placement.local_gradients(weights)
-        tensors = self._gather(weights, grads, states)
+        """`grad_scale` and `found_inf` are GradScaler's: a tensor, None, or the number 0.
+
+        `placement_for` is asked when the weights look new, since a framework may have swapped
+        sharded ones into the groups.
+        """
+        weights: list[Tensor] = []
+        for group in groups:
+            weights += group.params
+        tensors = Tensors(self.placement.local_columns(gather(weights, states)))
+        grads = tensors.columns.grad
         seen = fingerprint(tensors)
-        missing = []
+        missing, frozen = [], []
         if len(seen.slots) < len(weights):
             missing = [slot for slot, grad in enumerate(grads) if grad is None]
-        frozen = [slot for slot in missing if not weights[slot].requires_grad]
+            frozen = [slot for slot in missing if not weights[slot].requires_grad]
 
         rules = [(group.rule, len(group.params)) for group in groups]
         key = rules, frozen, seen.weights, self.placement, self.placement.plan_key(weights)
         if self._admission is None or key != self._key:
+            if (placement := placement_for(self.placement, weights)) is not self.placement:
+                self.placement = placement
+                return self.step(groups, coefficients, states, grad_scale, found_inf, placement_for)
             plan = self._plan(groups, weights, tensors.columns, set(frozen))
             self._forget_replaced(weights, states)
             self._admission, self._key = Admission(plan, self.placement), key
         admission, plan = self._admission, self._admission.plan
         if admission.admit(groups, states, tensors.columns, seen):
-            keys = set().union(*(states.get(weight, _NO_STATE) for weight in weights))
-            self._roles = [role for role, key in state.KEYS.items() if key in keys]
-            tensors = self._gather(weights, grads, states)
+            with_state = self.placement.local_columns(gather(weights, states)._replace(grad=[]))
+            tensors = Tensors(with_state._replace(grad=grads))
             seen = fingerprint(tensors)
             admission.remember(tensors.columns, seen)
 
-        contexts = {
-            device: self._context(plan, device, groups, coefficients) for device in plan.backends
-        }
+        contexts = {}
+        for device in plan.backends:
+            table = self._table(plan, device, groups, coefficients)
+            contexts[device] = Context(coefficients, table, _scalar_on(device, grad_scale))
         readable = admission.with_copies(tensors, seen)
-        for device, context in contexts.items():
-            context.grad_scale = _scalar_on(device, grad_scale)
         objection = self.placement.objection(groups, coefficients, grads, self.skip_nonfinite)
         self._decide_on_skipping(plan, readable, contexts, found_inf, objection)
         plan.secure_memory()
@@ -98,18 +103,6 @@ class Stepper:
         for device, table in self._tables.items():
             if index < table.groups:
                 table.update([coefficients], runtime.current.capturing(device), first=index)
-
-    def _gather(self, weights: list[Tensor], grads: Column, states: States) -> Tensors:
-        if len(states) == len(weights) and all(map(operator.is_, states, weights)):
-            entries = list(states.values())  # the usual case, in which no tensor need be hashed
-        else:
-            entries = [states.get(weight, _NO_STATE) for weight in weights]
-        local = self.placement.local_tensors
-        by_role = {
-            role: local(list(map(dict.get, entries, itertools.repeat(state.KEYS[role]))))
-            for role in self._roles
-        }
-        return Tensors(Columns.of(weight=local(weights), grad=grads, **by_role))
 
     def _plan(
         self, groups: Sequence[Group], weights: list[Tensor], columns: Columns, frozen: set[int]
@@ -139,13 +132,14 @@ class Stepper:
             if isinstance(gone, Tensor) and is_blank(self.placement, states[gone]):
                 del states[gone]
 
-    def _context(
+    def _table(
         self,
         plan: Plan,
         device: torch.device,
         groups: Sequence[Group],
         coefficients: Sequence[Coefficients],
-    ) -> Context:
+    ) -> Tensor | None:
+        """The coefficients in the device's memory, if one of its backends reads them there."""
         capturable = [backend.can_be_captured for backend in plan.backends[device]]
         capturing = runtime.current.capturing(device)
         if capturing and not all(group.capturable for group in groups):
@@ -156,13 +150,13 @@ class Stepper:
         if capturing and not all(capturable):
             raise RuntimeError("a CUDA graph cannot capture a step on the torch backend")
         if not any(capturable):
-            return Context(coefficients)
+            return None
         table = self._tables.get(device)
         if table is None or table.groups != len(groups):
             refuse_capture(device)
             table = self._tables[device] = CoefficientTable(device, len(groups))
         table.update(coefficients, capturing)
-        return Context(coefficients, table.tensor)
+        return table.tensor
 
     def _decide_on_skipping(
         self,

@@ -73,7 +73,7 @@ class CudaBackend:
         return table[self.product_kernels[0].family]
 
     def _call(self, context: Context) -> Any:
-        return self.runtime.native.Call(
+        return self.runtime.call(
             device=self.device.index or 0,
             stream=self.runtime.stream(self.device),
             groups=address(context.table),
@@ -117,10 +117,10 @@ class CudaBackend:
         def run(tensors: Tensors, context: Context) -> None:
             # torch's allocator hands this block out again only behind our launches on the stream.
             memory = torch.empty(size + workspace.ALIGNMENT, dtype=torch.uint8, device=self.device)
-            aligned = memory.narrow(0, -memory.data_ptr() % workspace.ALIGNMENT, size)
+            start = -memory.data_ptr() % workspace.ALIGNMENT
             snapshot, call = self.runtime.snapshot(tensors), self._call(context)
             for plan in plans:
-                run_chunk(plan.job, snapshot, call, aligned)
+                run_chunk(plan.job, snapshot, call, memory, start)
 
         return Job(run, size + workspace.ALIGNMENT, allocates_first=True)
 

@@ -17,7 +17,9 @@ class CoefficientTable:
     def __init__(self, device: torch.device, groups: int) -> None:
         shape = groups, len(Coefficients._fields)
         self.tensor = torch.empty(shape, dtype=torch.float32, device=device)
-        self._flat, self.groups = self.tensor.view(-1), groups
+        self.groups = groups
+        self._values = array.array("f", bytes(self.tensor.nbytes))
+        self._host = torch.frombuffer(self._values, dtype=torch.float32).view(shape)
         self._uploaded: list[tuple[Any, ...] | None] = [None] * groups
 
     def _stays_on_device(self, value: float | Tensor) -> bool:
@@ -53,11 +55,12 @@ class CoefficientTable:
                     "change it between replays, and take one step before the capture"
                 )
             values = array.array("f", itertools.chain.from_iterable(rows))
-            host = torch.frombuffer(values, dtype=torch.float32)
-            if self.tensor.is_cuda:  # torch keeps pinned memory out of use until the copy has run
-                host = host.pin_memory()
-            target = self._flat if len(rows) == self.groups else self.tensor[span].view(-1)
-            target.copy_(host, non_blocking=True)
+            self._values[: len(values)] = values
+            host, target = self._host, self.tensor
+            if len(rows) < self.groups:
+                host, target = host[: len(rows)], target[span]
+            # torch keeps each pinned copy out of use until the device has read it.
+            target.copy_(host.pin_memory() if target.is_cuda else host, non_blocking=True)
             self._uploaded[span] = rows
         for index, column, value in resident:
             self.tensor[index, column].copy_(value.detach().reshape(()), non_blocking=True)

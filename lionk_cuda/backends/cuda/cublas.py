@@ -172,7 +172,8 @@ def _sums_in_fp32() -> Iterator[None]:
         matmul.allow_fp16_accumulation = allowed
 
 
-def run_chunk(job: CublasJob, snapshot: Any, call: Any, memory: Tensor) -> None:
+def run_chunk(job: CublasJob, snapshot: Any, call: Any, memory: Tensor, start: int) -> None:
+    memory = memory[start:]
     present = job.segments[0].kernels.present(snapshot)
     halves, floats = memory.view(torch.float16), memory.view(torch.float32)
     with _sums_in_fp32():

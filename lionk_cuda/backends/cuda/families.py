@@ -11,8 +11,8 @@ from lionk_cuda.backends.cuda.tile_choice import Hardware
 from lionk_cuda.newton_schulz.program import Program
 
 
-def _run_chunk(job: Any, snapshot: Any, call: Any, memory: Tensor) -> None:
-    job.run(snapshot, call, memory.data_ptr())
+def _run_chunk(job: Any, snapshot: Any, call: Any, memory: Tensor, start: int) -> None:
+    job.run(snapshot, call, memory.data_ptr() + start)
 
 
 class Family(NamedTuple):
@@ -20,8 +20,8 @@ class Family(NamedTuple):
     plan_chunk: Callable[[Hardware, Sequence[Batch], int, bool], launches.ChunkPlan]
     # From the compiled module and the matrix's program.
     bytes_per_matrix: Callable[[Any, Program], int] = workspace.bytes_per_matrix
-    # From a plan's job, the step's Snapshot and Call, and the workspace.
-    run_chunk: Callable[[Any, Any, Any, Tensor], None] = _run_chunk
+    # From a plan's job, the step's Snapshot and Call, and the workspace: bytes, from `start` on.
+    run_chunk: Callable[[Any, Any, Any, Tensor, int], None] = _run_chunk
 
 
 FAMILIES = {

@@ -2,7 +2,7 @@
 
 import functools
 import importlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -47,6 +47,11 @@ class Runtime:
             return self.native is not None
         except RuntimeError:
             return False
+
+    @functools.cached_property
+    def call(self) -> Callable[..., Any]:
+        """Builds a `Call`. Matching its keywords costs more than the rest of a small job."""
+        return functools.lru_cache(self.native.Call)
 
     def snapshot(self, tensors: Tensors) -> Any:
         if tensors.snapshot is None:

@@ -1,0 +1,82 @@
+#include "host/gather.h"
+
+#include <pybind11/pybind11.h>
+
+#include <vector>
+
+namespace lionk {
+namespace {
+
+namespace py = pybind11;
+
+PyObject* look_up(PyObject* dict, PyObject* key) {
+  PyObject* value = PyDict_GetItemWithError(dict, key);
+  if (!value && PyErr_Occurred()) throw py::error_already_set();
+  return value;
+}
+
+// Finds the weights' entries in an optimizer's state. Hashing a tensor runs Python code, but the
+// state is mostly in the order of the weights, and then its next item is the one that is wanted.
+class Entries {
+ public:
+  explicit Entries(py::dict states) : states_(std::move(states)) {}
+
+  // Null if there is no entry.
+  PyObject* of(PyObject* weight) {
+    Py_ssize_t after = position_;
+    PyObject *key, *entry;
+    if (!PyDict_Next(states_.ptr(), &after, &key, &entry) || key != weight) {
+      return look_up(states_.ptr(), weight);
+    }
+    position_ = after;
+    return entry;
+  }
+
+ private:
+  py::dict states_;
+  Py_ssize_t position_ = 0;
+};
+
+// A value or none for each slot.
+using Values = std::vector<py::object>;
+
+py::list column_of(Values& values) {
+  py::list column(values.size());
+  for (size_t slot = 0; slot < values.size(); ++slot) {
+    py::object value = values[slot] ? std::move(values[slot]) : py::none();
+    PyList_SET_ITEM(column.ptr(), slot, value.release().ptr());
+  }
+  return column;
+}
+
+}  // namespace
+
+py::list gather(const py::list& weights, const py::object& states, const py::tuple& keys) {
+  static const py::handle grad_name = PyUnicode_InternFromString("grad");
+  const size_t slots = weights.size();
+  Values grads(slots);
+  std::vector<Values> state(keys.size());
+  Entries entries(states);
+  for (size_t slot = 0; slot < slots; ++slot) {
+    const py::object weight = weights[slot];
+    grads[slot] = py::getattr(weight, grad_name);
+    PyObject* found = entries.of(weight.ptr());
+    if (!found) continue;
+    const py::dict entry = py::reinterpret_borrow<py::object>(found);
+    size_t unread = PyDict_GET_SIZE(entry.ptr());
+    for (size_t key = 0; key < state.size() && unread > 0; ++key) {
+      if (PyObject* value = look_up(entry.ptr(), PyTuple_GET_ITEM(keys.ptr(), key))) {
+        state[key].resize(slots);
+        state[key][slot] = py::reinterpret_borrow<py::object>(value);
+        --unread;
+      }
+    }
+  }
+  py::list columns;
+  columns.append(weights);
+  columns.append(column_of(grads));
+  for (Values& values : state) columns.append(column_of(values));
+  return columns;
+}
+
+}  // namespace lionk

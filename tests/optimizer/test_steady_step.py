@@ -1,0 +1,165 @@
+"""A steady step reads as little as it can. It must still see whatever changed since the last."""
+
+import collections
+import copy
+import inspect
+import random
+
+import pytest
+import torch
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+
+from lionk_cuda import Lion, LionK, Muon
+from lionk_cuda.backends.cuda import runtime
+from lionk_cuda.backends.gather import gather
+from oracle import assert_same, everything, run
+
+
+def stepped(build, **options):
+    optimizer = build([torch.nn.Parameter(torch.randn(8, 12))], lr=0.1, **options)
+    run(optimizer, range(3))
+    return optimizer
+
+
+def assert_steps_as_a_copy_does(optimizer):
+    """A copy has the same groups and state, and remembers nothing of earlier steps."""
+    optimizers = optimizer, copy.deepcopy(optimizer)
+    for each in optimizers:
+        run(each, [3])
+    assert_same(*map(everything, optimizers))
+
+
+# Each differs from the default, and changes the step under the options beside it.
+CHANGES = {
+    "lr": (0.3, {}),
+    "weight_decay": (0.5, {}),
+    "momentum": (0.5, {}),
+    "betas": ((0.3, 0.5), {}),
+    "nesterov": (False, {}),
+    "nesterov_beta": (0.5, {}),
+    "direction": ("identity", {}),
+    "schedule": ("rational", {"direction": "msign"}),
+    "ns_steps": (2, {}),
+    "ns_coefficients": ((1.5, -0.5, 0.0), {}),
+    "adjust_lr_fn": ("match_rms_adamw", {}),
+    "eps": (100.0, {"direction": "row_norm"}),
+    "threshold": (0.01, {"direction": "clip", "threshold": 1.0}),
+    "cautious": (True, {"weight_decay": 0.5}),
+    "normuon": (True, {"direction": "msign"}),
+    "beta2": (0.1, {"direction": "msign", "normuon": True}),
+    "split": (2, {"direction": "msign"}),
+    "split_dim": (1, {"direction": "msign", "split": 2}),
+    "transposed": (True, {"direction": "row_norm"}),
+    "momentum_dtype": (torch.bfloat16, {"direction": "identity"}),
+}
+
+
+@pytest.mark.parametrize(
+    ("build", "option"),
+    [
+        (build, option)
+        for build in (LionK, Lion, Muon)
+        for option in CHANGES
+        if option in inspect.signature(build).parameters
+    ],
+)
+def test_a_changed_option_holds_from_the_next_step(build, option):
+    value, options = CHANGES[option]
+    optimizer = stepped(build, **options)
+    unchanged = copy.deepcopy(optimizer)
+    optimizer.param_groups[0][option] = value
+    assert_steps_as_a_copy_does(optimizer)
+    run(unchanged, [3])
+    assert not torch.equal(*(o.param_groups[0]["params"][0] for o in (optimizer, unchanged)))
+
+
+@pytest.mark.parametrize(
+    ("build", "option", "value", "change"),
+    [
+        (Lion, "betas", [0.9, 0.99], lambda betas: betas.__setitem__(1, 0.5)),
+        (Lion, "betas", (0.9, torch.tensor(0.99)), lambda betas: betas[1].fill_(0.5)),
+        (LionK, "momentum", torch.tensor(0.9), lambda momentum: momentum.fill_(0.5)),
+        (Muon, "split", [2, 6], list.reverse),
+        (LionK, "schedule", ([1.5, -0.5, 0.0],), lambda steps: steps[0].__setitem__(0, 1.0)),
+    ],
+)
+def test_an_option_that_is_changed_in_place_holds_too(build, option, value, change):
+    optimizer = stepped(build, **{option: copy.deepcopy(value)})
+    change(optimizer.param_groups[0][option])
+    assert_steps_as_a_copy_does(optimizer)
+
+
+def test_groups_that_change_places_keep_their_options():
+    groups = [{"params": [torch.nn.Parameter(torch.randn(8, 12))], "momentum": m} for m in (0, 0.9)]
+    optimizer = LionK(groups, 0.1)
+    run(optimizer, range(3))
+    optimizer.param_groups.reverse()
+    assert_steps_as_a_copy_does(optimizer)
+
+
+@pytest.mark.parametrize(("option", "value"), [("lr", float("nan")), ("momentum", 1.5)])
+def test_a_bad_number_is_refused_at_every_step(option, value):
+    optimizer = stepped(Muon)
+    optimizer.param_groups[0][option] = value
+    for _ in range(2):
+        with pytest.raises(ValueError, match=option):
+            optimizer.step()
+
+
+class Subclass(Muon):
+    def step(self, closure=None):
+        return super().step(closure=closure)
+
+
+@pytest.mark.parametrize("build", [Lion, Subclass])
+@pytest.mark.parametrize(
+    "register",
+    [
+        torch.optim.Optimizer.register_step_pre_hook,
+        torch.optim.Optimizer.register_step_post_hook,
+        lambda _, hook: register_optimizer_step_pre_hook(hook),
+        lambda _, hook: register_optimizer_step_post_hook(hook),
+    ],
+)
+def test_each_kind_of_hook_runs_while_it_is_registered(build, register):
+    optimizer, calls = stepped(build), []
+    with register(optimizer, lambda seen, args, kwargs: calls.append((seen, args, kwargs))):
+        assert optimizer.step(closure=float) == 0.0
+    count = len(calls)
+    assert calls[0] == (optimizer, (optimizer,), {"closure": float})
+    assert optimizer.step(closure=float) == 0.0 and len(calls) == count
+
+
+def test_state_that_appears_after_a_step_is_checked(target):
+    weight = target.parameter(torch.randn(8, 12))
+    optimizer = Lion([weight], **target.options)
+    run(optimizer, range(2))
+    optimizer.state[weight]["residual"] = torch.ones_like(weight, dtype=torch.int16)
+    run(optimizer, [2])
+    assert optimizer.state[weight].keys() == {"momentum_buffer"}
+
+
+@pytest.mark.parametrize("mapping", [dict, collections.OrderedDict, collections.UserDict])
+def test_the_compiled_module_gathers_what_python_does(monkeypatch, mapping):
+    assert runtime.current.is_built
+    draw = random.Random(0)
+    keys = ["momentum_buffer", "residual", "variance", "step", "label"]
+    for _ in range(200):
+        weights = [torch.nn.Parameter(torch.zeros(1)) for _ in range(draw.randrange(6))]
+        for weight in draw.sample(weights, draw.randint(0, len(weights))):
+            weight.grad = torch.zeros(1)
+        owners = [w for w in (*weights, torch.zeros(1), "no tensor") if draw.random() < 0.8]
+        if draw.random() < 0.5:
+            draw.shuffle(owners)
+        states = mapping(
+            (owner, {key: object() for key in draw.sample(keys, draw.randint(0, len(keys)))})
+            for owner in owners
+        )
+        found = []
+        for is_built in (True, False):
+            monkeypatch.setattr(runtime.current, "is_built", is_built)
+            found.append([list(map(id, column)) for column in gather(weights, states)])
+        assert found[0] == found[1] and len(states) == len(owners)
