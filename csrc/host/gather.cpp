@@ -2,6 +2,7 @@
 
 #include <pybind11/pybind11.h>
 
+#include <unordered_map>
 #include <vector>
 
 namespace lionk {
@@ -9,32 +10,35 @@ namespace {
 
 namespace py = pybind11;
 
-PyObject* look_up(PyObject* dict, PyObject* key) {
-  PyObject* value = PyDict_GetItemWithError(dict, key);
-  if (!value && PyErr_Occurred()) throw py::error_already_set();
-  return value;
-}
-
-// Finds the weights' entries in an optimizer's state. Hashing a tensor runs Python code, but the
-// state is mostly in the order of the weights, and then its next item is the one that is wanted.
+// Finds the weights' entries in an optimizer's state by identity, since hashing a tensor runs
+// Python code. The state is mostly in the order of the weights, and then its next item is the right
+// one.
 class Entries {
  public:
   explicit Entries(py::dict states) : states_(std::move(states)) {}
 
   // Null if there is no entry.
-  PyObject* of(PyObject* weight) {
+  py::handle of(py::handle weight) {
     Py_ssize_t after = position_;
     PyObject *key, *entry;
-    if (!PyDict_Next(states_.ptr(), &after, &key, &entry) || key != weight) {
-      return look_up(states_.ptr(), weight);
+    if (PyDict_Next(states_.ptr(), &after, &key, &entry) && key == weight.ptr()) {
+      position_ = after;
+      return entry;
     }
-    position_ = after;
-    return entry;
+    if (by_address_.empty()) {
+      by_address_.reserve(states_.size());
+      for (const auto [owner, held] : states_) {
+        by_address_.emplace(owner.ptr(), py::reinterpret_borrow<py::object>(held));
+      }
+    }
+    const auto found = by_address_.find(weight.ptr());
+    return found == by_address_.end() ? nullptr : found->second.ptr();
   }
 
  private:
   py::dict states_;
   Py_ssize_t position_ = 0;
+  std::unordered_map<PyObject*, py::object> by_address_;  // filled when it is first needed
 };
 
 // A value or none for each slot.
@@ -60,16 +64,17 @@ py::list gather(const py::list& weights, const py::object& states, const py::tup
   for (size_t slot = 0; slot < slots; ++slot) {
     const py::object weight = weights[slot];
     grads[slot] = py::getattr(weight, grad_name);
-    PyObject* found = entries.of(weight.ptr());
+    const py::handle found = entries.of(weight);
     if (!found) continue;
     const py::dict entry = py::reinterpret_borrow<py::object>(found);
     size_t unread = PyDict_GET_SIZE(entry.ptr());
     for (size_t key = 0; key < state.size() && unread > 0; ++key) {
-      if (PyObject* value = look_up(entry.ptr(), PyTuple_GET_ITEM(keys.ptr(), key))) {
-        state[key].resize(slots);
-        state[key][slot] = py::reinterpret_borrow<py::object>(value);
-        --unread;
-      }
+      PyObject* value = PyDict_GetItemWithError(entry.ptr(), PyTuple_GET_ITEM(keys.ptr(), key));
+      if (!value && PyErr_Occurred()) throw py::error_already_set();
+      if (!value) continue;
+      state[key].resize(slots);
+      state[key][slot] = py::reinterpret_borrow<py::object>(value);
+      --unread;
     }
   }
   py::list columns;
