@@ -16,7 +16,7 @@ from pathlib import Path
 
 import torch
 
-from lionk_cuda.backends.cuda import families
+from lionk_cuda.backends.cuda import kernel_families
 from lionk_cuda.newton_schulz import schedules
 
 from . import machine, ours, peers, rehearsal, table
@@ -108,7 +108,7 @@ class Check:
     def our_rows(self, suite: str, dtype: str) -> list[str]:
         """On the default family, and on those that have yet to prove themselves."""
         default, *others = ours.kernel_families(self.device)
-        kernels = [default, *(name for name in others if name not in families.PROVEN)]
+        kernels = [default, *(name for name in others if name not in kernel_families.PROVEN)]
         return _worth_timing(ours.of(suite, DTYPES[dtype], kernels))
 
     def time(
@@ -154,7 +154,7 @@ class Check:
                 checks.append(self.task(f"{tool} {name}", until, *watcher, *launches))
         self.runner.run(*checks)
 
-        for name in sorted(names, key=lambda name: name in families.PROVEN[1:]):
+        for name in sorted(names, key=lambda name: name in kernel_families.PROVEN[1:]):
             sweep = self._bench(f"sweep-{name}", "--sweep", "--kernels", name)
             if self.rehearse:  # its test stands in for the GPU's profiler
                 sweep = [sys.executable, "-m", "pytest", "tests/tools/test_sweep.py", "-k", name]

@@ -1,6 +1,6 @@
 // The pybind11 entry point. Addresses and streams arrive as integers; torch owns all memory.
 #include "host/bindings.h"
-#include "host/items.h"
+#include "host/job_items.h"
 
 namespace lionk {
 

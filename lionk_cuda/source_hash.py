@@ -10,7 +10,7 @@ PLAIN = (
     "rule/*",
     "host/bindings.h",
     "host/gather.*",
-    "host/items.*",
+    "host/job_items.*",
     "host/registry.h",
     "host/snapshot.*",
 )

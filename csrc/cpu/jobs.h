@@ -4,7 +4,7 @@
 #include <string>
 
 #include "cpu/call.h"
-#include "host/items.h"
+#include "host/job_items.h"
 
 namespace lionk::cpu {
 

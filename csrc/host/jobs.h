@@ -5,7 +5,7 @@
 #include <memory>
 #include <optional>
 
-#include "host/items.h"
+#include "host/job_items.h"
 #include "kernels/kernels.h"
 
 namespace lionk {

@@ -11,7 +11,7 @@ from bench import counts, estimate, floors, host, ours, workloads
 from bench.case import Case
 from bench.compare import compare
 from lionk_cuda.backends import CudaBackend
-from lionk_cuda.backends.cuda.families import FAMILIES
+from lionk_cuda.backends.cuda.kernel_families import FAMILIES
 from lionk_cuda.newton_schulz import schedules
 
 CPU = torch.device("cpu")

@@ -11,7 +11,7 @@ import emulator
 from bench import every_kernel, host, meters, sweep
 from emulator.as_gpu import emulated
 from lionk_cuda.backends import CudaBackend
-from lionk_cuda.backends.cuda.families import FAMILIES
+from lionk_cuda.backends.cuda.kernel_families import FAMILIES
 from lionk_cuda.core.directions import DIRECTIONS
 from lionk_cuda.newton_schulz import schedules, variants
 from lionk_cuda.step import selfcheck

@@ -3,8 +3,8 @@
 #pragma once
 
 #include "kernels/dataflow/shared_memory.cuh"
-#include "kernels/msign/follow_ups.cuh"
-#include "kernels/msign/leaf.cuh"
+#include "kernels/msign/invert_leaf.cuh"
+#include "kernels/msign/split_sum_and_measure.cuh"
 #include "kernels/msign/wgmma.cuh"
 
 namespace lionk::dataflow {

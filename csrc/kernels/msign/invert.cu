@@ -1,7 +1,7 @@
 // The leaves of one level of the programs, each on a block of its own.
 #include "host/launch.h"
 #include "kernels/kernels.h"
-#include "kernels/msign/leaf.cuh"
+#include "kernels/msign/invert_leaf.cuh"
 
 namespace lionk {
 namespace {

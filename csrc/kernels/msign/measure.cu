@@ -1,7 +1,7 @@
 // Turns the sums of squares that a product's epilogue left, one per strip, into a matrix's scalar.
 #include "host/launch.h"
 #include "kernels/kernels.h"
-#include "kernels/msign/follow_ups.cuh"
+#include "kernels/msign/split_sum_and_measure.cuh"
 
 namespace lionk {
 namespace {

@@ -1,7 +1,7 @@
 // Finishes products whose k was divided among blocks to fill the GPU.
 #include "host/launch.h"
 #include "kernels/kernels.h"
-#include "kernels/msign/follow_ups.cuh"
+#include "kernels/msign/split_sum_and_measure.cuh"
 
 namespace lionk {
 namespace {

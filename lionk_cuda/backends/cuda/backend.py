@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from lionk_cuda.backends import batching
-from lionk_cuda.backends.cuda import families, launches, tile_choice, workspace
+from lionk_cuda.backends.cuda import kernel_families, launches, tile_choice, workspace
 from lionk_cuda.backends.cuda.runtime import Runtime, address
 from lionk_cuda.backends.interface import Backend, Context, Item, Job, Run, Tensors
 from lionk_cuda.newton_schulz import variants
@@ -27,7 +27,7 @@ class CudaBackend:
         hardware = runtime.describe(device)
         return [
             kernel
-            for family in families.FAMILIES
+            for family in kernel_families.FAMILIES
             for kernel in runtime.native.product_kernels()
             if kernel.family == family
             and kernel.shared_bytes <= hardware["shared_bytes"]
@@ -39,7 +39,7 @@ class CudaBackend:
     def create(cls, runtime: Runtime, device: torch.device, kernel: str) -> "CudaBackend":
         usable = cls.usable_kernels(runtime, device)
         if kernel == "auto":
-            kernel = families.default(runtime.describe(device)["capability"])
+            kernel = kernel_families.default(runtime.describe(device)["capability"])
         chosen = tuple(k for k in usable if kernel in (k.family, k.name))
         if not chosen:
             raise ValueError(
@@ -58,7 +58,7 @@ class CudaBackend:
         """With one block, a small matrix takes a kernel through several tiles and laps."""
         usable = self.usable_kernels(self.runtime, self.device)
         # A fault in an opt-in kernel would spoil the process of someone who never asked for it.
-        proven = [k for k in usable if k.family in families.PROVEN] if every else []
+        proven = [k for k in usable if k.family in kernel_families.PROVEN] if every else []
         return {
             k.name: replace(self.create(self.runtime, self.device, k.name), multiprocessors=1)
             for k in (*proven, *self.product_kernels)
@@ -66,10 +66,10 @@ class CudaBackend:
 
     @property
     def fuses_normuon(self) -> bool:
-        return self.product_kernels[0].family in families.FOR_NORMUON
+        return self.product_kernels[0].family in kernel_families.FOR_NORMUON
 
-    def _family(self, runs: Sequence[Run]) -> families.Family:
-        table = families.FOR_NORMUON if runs[0].neurons else families.FAMILIES
+    def _family(self, runs: Sequence[Run]) -> kernel_families.Family:
+        table = kernel_families.FOR_NORMUON if runs[0].neurons else kernel_families.FAMILIES
         return table[self.product_kernels[0].family]
 
     def _call(self, context: Context) -> Any:

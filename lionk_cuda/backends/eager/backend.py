@@ -87,7 +87,7 @@ class TorchBackend:
                 if not present:
                     continue
                 batch = batching.Batch(program, present)
-                x = self._stage(batch, tensors.columns, update, dtype)
+                x = self._prepare(batch, tensors.columns, update, dtype)
                 x = execute(
                     program, x.to(iteration.dtype_for(program, self.direction_dtype(dtype)))
                 )
@@ -96,7 +96,7 @@ class TorchBackend:
 
         return Job(run, max(map(_scratch_bytes, batches(torch.float32))))
 
-    def _stage(
+    def _prepare(
         self, batch: batching.Batch, columns: Columns, update: UpdateRule, dtype: torch.dtype
     ) -> Tensor:
         x = torch.empty(batch.size, *batch.program.shapes[0], dtype=dtype, device=self.device)
