@@ -55,7 +55,7 @@ py::list column_of(Values& values) {
 
 }  // namespace
 
-py::list gather(const py::list& weights, const py::object& states, const py::tuple& keys) {
+py::list gather(const py::list& weights, const py::dict& states, const py::tuple& keys) {
   static const py::handle grad_name = PyUnicode_InternFromString("grad");
   const size_t slots = weights.size();
   Values grads(slots);
@@ -69,7 +69,8 @@ py::list gather(const py::list& weights, const py::object& states, const py::tup
     const py::dict entry = py::reinterpret_borrow<py::object>(found);
     size_t unread = PyDict_GET_SIZE(entry.ptr());
     for (size_t key = 0; key < state.size() && unread > 0; ++key) {
-      PyObject* value = PyDict_GetItemWithError(entry.ptr(), PyTuple_GET_ITEM(keys.ptr(), key));
+      PyObject* name = PyTuple_GET_ITEM(keys.ptr(), key);
+      PyObject* value = name == Py_None ? nullptr : PyDict_GetItemWithError(entry.ptr(), name);
       if (!value && PyErr_Occurred()) throw py::error_already_set();
       if (!value) continue;
       state[key].resize(slots);

@@ -1,13 +1,12 @@
-// Collects a step's gradients and state. It is the twin of `gather` in
-// lionk_cuda/backends/gather.py, which says what it returns.
+// Collects a step's gradients and state, for `gather` in lionk_cuda/backends/gather.py.
 #pragma once
 
 #include <pybind11/pytypes.h>
 
 namespace lionk {
 
-// Returns the columns: the weights, their gradients, and one for each of `keys`.
-pybind11::list gather(const pybind11::list& weights, const pybind11::object& states,
+// Returns the columns: the weights, their gradients, and one for each of `keys`, which may be None.
+pybind11::list gather(const pybind11::list& weights, const pybind11::dict& states,
                       const pybind11::tuple& keys);
 
 }  // namespace lionk

@@ -1,6 +1,6 @@
 """Collects the gradients and the state of a step's weights."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from torch import Tensor
@@ -9,20 +9,30 @@ from lionk_cuda.backends.cuda import runtime
 from lionk_cuda.backends.interface import Column, Columns
 from lionk_cuda.core import state
 
-_KEYS = tuple(state.KEYS[role] for role in Columns._fields if role in state.KEYS)
+Keys = tuple[str | None, ...]  # for each column of state, its key, or None to leave it empty
 
 
-def gather(weights: list[Tensor], states: Mapping[Tensor, dict[str, Any]]) -> Columns:
+def keys_in(entries: Iterable[Mapping[str, Any]]) -> Keys:
+    held = set().union(*entries)
+    keys = [state.KEYS[role] for role in Columns._fields if role in state.KEYS]
+    return tuple(key if key in held else None for key in keys)
+
+
+def gather(weights: list[Tensor], states: Mapping[Tensor, dict[str, Any]], keys: Keys) -> Columns:
     """The tensors as the user holds them. The column of a key that no entry has is empty."""
-    collect = runtime.current.native.gather if runtime.current.is_built else _collect
-    return Columns._make([*collect(weights, states, _KEYS), []])  # no direction yet
+    # The compiled twin is the faster, but would pass over a mapping's own way to look things up.
+    is_plain = runtime.current.is_built and type(states).get is dict.get
+    collect = runtime.current.native.gather if is_plain else _collect
+    return Columns._make([*collect(weights, states, keys), []])  # no direction yet
 
 
 def _collect(
-    weights: list[Tensor], states: Mapping[Tensor, dict[str, Any]], keys: tuple[str, ...]
+    weights: list[Tensor], states: Mapping[Tensor, dict[str, Any]], keys: Keys
 ) -> list[Column]:
-    """The twin of csrc/host/gather.cpp, for an install without the compiled module."""
+    """The twin of csrc/host/gather.cpp."""
     entries = [states.get(weight, {}) for weight in weights]
-    held = set().union(*entries)
-    by_key = ([entry.get(key) for entry in entries] if key in held else [] for key in keys)
+    by_key = (
+        [entry.get(key) for entry in entries] if key and any(key in e for e in entries) else []
+        for key in keys
+    )
     return [weights, [weight.grad for weight in weights], *by_key]

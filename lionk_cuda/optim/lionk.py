@@ -280,7 +280,7 @@ class LionK(Optimizer):
 
     @functools.cached_property
     def _memo(self) -> GroupMemo[tuple[Rule, tuple[Any, ...]]]:
-        return GroupMemo(self.defaults)
+        return GroupMemo()
 
     def _read_all_but_lr(self, group: dict[str, Any]) -> tuple[Rule, tuple[Any, ...]]:
         self._check_numbers(group)

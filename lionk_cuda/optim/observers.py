@@ -9,6 +9,7 @@ import functools
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
+import torch
 from torch.autograd import profiler
 from torch.optim.optimizer import (
     Optimizer,
@@ -28,7 +29,11 @@ def wrapped_while_observed(func: Callable[Arguments, Loss]) -> Callable[Argument
     def step(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Loss:
         optimizer: Any = args[0]
         is_observed = (
-            profiler._is_profiler_enabled
+            torch.compiler.is_compiling()  # compiled code would not ask again
+            or args[1:]  # a closure can register a hook
+            or kwargs
+            or profiler._is_profiler_enabled  # on any thread
+            or torch.autograd._profiler_enabled()  # of any kind, on this thread
             or optimizer._optimizer_step_pre_hooks
             or optimizer._optimizer_step_post_hooks
             or _global_optimizer_pre_hooks

@@ -11,7 +11,7 @@ from lionk_cuda import backends
 from lionk_cuda.backends.cuda import runtime
 from lionk_cuda.backends.cuda.coefficient_table import CoefficientTable
 from lionk_cuda.backends.fingerprint import fingerprint
-from lionk_cuda.backends.gather import gather
+from lionk_cuda.backends.gather import gather, keys_in
 from lionk_cuda.backends.interface import Column, Columns, Context, Tensors
 from lionk_cuda.core import frameworks
 from lionk_cuda.core.options import Coefficients
@@ -25,6 +25,10 @@ from lionk_cuda.step.slots import Slot
 
 class Stepper:
     """Nothing is written until every check has passed and all memory is secured."""
+
+    # Those that the state had when a slot was last admitted. Any other is the user's, and no
+    # backend sees it.
+    _state_keys = keys_in([])
 
     def __init__(self, placement: Placement, workspace_bytes: int, skip_nonfinite: bool) -> None:
         self.placement = placement
@@ -60,7 +64,7 @@ class Stepper:
         weights: list[Tensor] = []
         for group in groups:
             weights += group.params
-        tensors = Tensors(self.placement.local_columns(gather(weights, states)))
+        tensors = Tensors(self.placement.local_columns(gather(weights, states, self._state_keys)))
         grads = tensors.columns.grad
         seen = fingerprint(tensors)
         missing, frozen = [], []
@@ -79,8 +83,9 @@ class Stepper:
             self._admission, self._key = Admission(plan, self.placement), key
         admission, plan = self._admission, self._admission.plan
         if admission.admit(groups, states, tensors.columns, seen):
-            with_state = self.placement.local_columns(gather(weights, states)._replace(grad=[]))
-            tensors = Tensors(with_state._replace(grad=grads))
+            self._state_keys = keys_in(states.get(weight, {}) for weight in weights)
+            given = gather(weights, states, self._state_keys)._replace(grad=[])
+            tensors = Tensors(self.placement.local_columns(given)._replace(grad=grads))
             seen = fingerprint(tensors)
             admission.remember(tensors.columns, seen)
 

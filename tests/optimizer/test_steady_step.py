@@ -14,7 +14,7 @@ from torch.optim.optimizer import (
 
 from lionk_cuda import Lion, LionK, Muon
 from lionk_cuda.backends.cuda import runtime
-from lionk_cuda.backends.gather import gather
+from lionk_cuda.backends.gather import gather, keys_in
 from oracle import assert_same, everything, run
 
 
@@ -109,13 +109,17 @@ def test_a_bad_number_is_refused_at_every_step(option, value):
             optimizer.step()
 
 
-class Subclass(Muon):
-    def step(self, closure=None):
-        return super().step(closure=closure)
+def test_options_hold_after_a_wrapper_has_replaced_the_defaults():
+    optimizers = [Lion([torch.nn.Parameter(torch.ones(8, 12))], lr=0.1) for _ in range(2)]
+    optimizers[0].defaults = {"lr": 0.1}
+    for optimizer in optimizers:
+        run(optimizer, range(2))
+        optimizer.param_groups[0]["weight_decay"] = 5.0
+        run(optimizer, [2])
+    assert_same(*map(everything, optimizers))
 
 
-@pytest.mark.parametrize("build", [Lion, Subclass])
-@pytest.mark.parametrize(
+each_hook = pytest.mark.parametrize(
     "register",
     [
         torch.optim.Optimizer.register_step_pre_hook,
@@ -124,42 +128,98 @@ class Subclass(Muon):
         lambda _, hook: register_optimizer_step_post_hook(hook),
     ],
 )
-def test_each_kind_of_hook_runs_while_it_is_registered(build, register):
-    optimizer, calls = stepped(build), []
-    with register(optimizer, lambda seen, args, kwargs: calls.append((seen, args, kwargs))):
-        assert optimizer.step(closure=float) == 0.0
-    count = len(calls)
-    assert calls[0] == (optimizer, (optimizer,), {"closure": float})
-    assert optimizer.step(closure=float) == 0.0 and len(calls) == count
 
 
-def test_state_that_appears_after_a_step_is_checked(target):
-    weight = target.parameter(torch.randn(8, 12))
-    optimizer = Lion([weight], **target.options)
-    run(optimizer, range(2))
-    optimizer.state[weight]["residual"] = torch.ones_like(weight, dtype=torch.int16)
-    run(optimizer, [2])
-    assert optimizer.state[weight].keys() == {"momentum_buffer"}
+@each_hook
+@pytest.mark.parametrize("compiled", [False, True])
+def test_each_kind_of_hook_runs_while_it_is_registered(register, compiled):
+    torch.compiler.reset()
+    optimizer, calls = stepped(Lion), []
+    step = torch.compile(optimizer.step, backend="eager") if compiled else optimizer.step
+    step()
+    with register(optimizer, lambda *arguments: calls.append(arguments)):
+        step()
+        step()
+    step()
+    assert calls == [(optimizer, (optimizer,), {})] * 2
 
 
-@pytest.mark.parametrize("mapping", [dict, collections.OrderedDict, collections.UserDict])
-def test_the_compiled_module_gathers_what_python_does(monkeypatch, mapping):
+@pytest.mark.parametrize("by_name", [False, True])
+def test_a_hook_that_the_closure_registers_runs_after_that_step(by_name):
+    optimizer, calls = stepped(Lion), []
+
+    def closure():
+        optimizer.register_step_post_hook(lambda *_: calls.append("hook"))
+        return 2.0
+
+    assert (optimizer.step(closure=closure) if by_name else optimizer.step(closure)) == 2.0
+    assert calls == ["hook"]
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_the_legacy_profiler_sees_a_step():
+    optimizer = stepped(Lion)
+    with torch.autograd.profiler_legacy.profile() as profile:
+        optimizer.step()
+    assert "Optimizer.step#Lion.step" in {event.name for event in profile.function_events}
+
+
+@pytest.mark.parametrize("key", ["residual", "variance", "step"])
+def test_what_a_subclass_keeps_in_the_state_is_left_alone(target, key):
+    class Counting(Lion):
+        def step(self):
+            super().step()
+            for weight, entry in self.state.items():
+                entry.setdefault(key, torch.zeros_like(weight)).add_(1)
+
+    weights = [target.parameter(torch.ones(8, 12)) for _ in range(2)]
+    counting, plain = Counting(weights[:1], **target.options), Lion(weights[1:], **target.options)
+    for optimizer in (counting, plain):
+        run(optimizer, range(5))
+    assert torch.equal(*weights) and counting.state[weights[0]][key].eq(5).all()
+
+
+class Forwarding(dict):
+    """A dict by its type, whose items lie in another."""
+
+    def __init__(self):
+        self.inner = collections.defaultdict(dict)
+
+    def get(self, *args):
+        return self.inner.get(*args)
+
+    def __getitem__(self, key):
+        return self.inner[key]
+
+
+@pytest.mark.parametrize("build", [Lion, Muon])
+def test_a_state_with_its_own_way_to_look_things_up(target, build):
+    optimizers = [build([target.parameter(torch.ones(8, 12))], **target.options) for _ in range(2)]
+    optimizers[0].state = Forwarding()
+    for optimizer in optimizers:
+        run(optimizer, range(3))
+    optimizers[0].state = optimizers[0].state.inner
+    assert_same(*map(everything, optimizers))
+
+
+def test_the_compiled_module_gathers_what_python_does(monkeypatch):
     assert runtime.current.is_built
     draw = random.Random(0)
-    keys = ["momentum_buffer", "residual", "variance", "step", "label"]
-    for _ in range(200):
+
+    def entry():
+        names = ["momentum_buffer", "residual", "variance", "step", "label"]
+        return {name: object() for name in draw.sample(names, draw.randint(0, len(names)))}
+
+    for _ in range(300):
         weights = [torch.nn.Parameter(torch.zeros(1)) for _ in range(draw.randrange(6))]
         for weight in draw.sample(weights, draw.randint(0, len(weights))):
             weight.grad = torch.zeros(1)
         owners = [w for w in (*weights, torch.zeros(1), "no tensor") if draw.random() < 0.8]
         if draw.random() < 0.5:
             draw.shuffle(owners)
-        states = mapping(
-            (owner, {key: object() for key in draw.sample(keys, draw.randint(0, len(keys)))})
-            for owner in owners
-        )
+        states, keys = {owner: entry() for owner in owners}, keys_in([entry(), entry()])
         found = []
         for is_built in (True, False):
             monkeypatch.setattr(runtime.current, "is_built", is_built)
-            found.append([list(map(id, column)) for column in gather(weights, states)])
-        assert found[0] == found[1] and len(states) == len(owners)
+            found.append([list(map(id, column)) for column in gather(weights, states, keys)])
+        assert found[0] == found[1]

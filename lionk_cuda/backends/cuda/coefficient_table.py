@@ -55,10 +55,11 @@ class CoefficientTable:
                     "change it between replays, and take one step before the capture"
                 )
             values = array.array("f", itertools.chain.from_iterable(rows))
-            self._values[: len(values)] = values
+            start = first * len(Coefficients._fields)
+            self._values[start : start + len(values)] = values
             host, target = self._host, self.tensor
             if len(rows) < self.groups:
-                host, target = host[: len(rows)], target[span]
+                host, target = host[span], target[span]
             # torch keeps each pinned copy out of use until the device has read it.
             target.copy_(host.pin_memory() if target.is_cuda else host, non_blocking=True)
             self._uploaded[span] = rows
