@@ -41,14 +41,34 @@ class Entries {
   std::unordered_map<PyObject*, py::object> by_address_;  // filled when it is first needed
 };
 
-// A value or none for each slot.
-using Values = std::vector<py::object>;
+py::list gradients_of(const py::list& weights) {
+  static const py::handle name = PyUnicode_InternFromString("grad");
+  py::list grads(weights.size());
+  for (Py_ssize_t slot = 0; slot < PyList_GET_SIZE(grads.ptr()); ++slot) {
+    py::object grad = py::getattr(PyList_GET_ITEM(weights.ptr(), slot), name);
+    PyList_SET_ITEM(grads.ptr(), slot, grad.release().ptr());
+  }
+  return grads;
+}
 
-py::list column_of(Values& values) {
-  py::list column(values.size());
-  for (size_t slot = 0; slot < values.size(); ++slot) {
-    py::object value = values[slot] ? std::move(values[slot]) : py::none();
-    PyList_SET_ITEM(column.ptr(), slot, value.release().ptr());
+std::vector<py::dict> entries_of(const py::list& weights, const py::dict& states) {
+  Entries finder(states);
+  const py::dict none;
+  std::vector<py::dict> entries;
+  entries.reserve(weights.size());
+  for (const py::handle weight : weights) {
+    const py::handle entry = finder.of(weight);
+    entries.emplace_back(py::reinterpret_borrow<py::object>(entry ? entry : none));
+  }
+  return entries;
+}
+
+py::list column_of(const std::vector<py::dict>& entries, py::handle key) {
+  py::list column(entries.size());
+  for (size_t slot = 0; slot < entries.size(); ++slot) {
+    PyObject* value = PyDict_GetItemWithError(entries[slot].ptr(), key.ptr());
+    if (!value && PyErr_Occurred()) throw py::error_already_set();
+    PyList_SET_ITEM(column.ptr(), slot, Py_NewRef(value ? value : Py_None));
   }
   return column;
 }
@@ -56,32 +76,13 @@ py::list column_of(Values& values) {
 }  // namespace
 
 py::list gather(const py::list& weights, const py::dict& states, const py::tuple& keys) {
-  static const py::handle grad_name = PyUnicode_InternFromString("grad");
-  const size_t slots = weights.size();
-  Values grads(slots);
-  std::vector<Values> state(keys.size());
-  Entries entries(states);
-  for (size_t slot = 0; slot < slots; ++slot) {
-    const py::object weight = weights[slot];
-    grads[slot] = py::getattr(weight, grad_name);
-    const py::handle found = entries.of(weight);
-    if (!found) continue;
-    const py::dict entry = py::reinterpret_borrow<py::object>(found);
-    size_t unread = PyDict_GET_SIZE(entry.ptr());
-    for (size_t key = 0; key < state.size() && unread > 0; ++key) {
-      PyObject* name = PyTuple_GET_ITEM(keys.ptr(), key);
-      PyObject* value = name == Py_None ? nullptr : PyDict_GetItemWithError(entry.ptr(), name);
-      if (!value && PyErr_Occurred()) throw py::error_already_set();
-      if (!value) continue;
-      state[key].resize(slots);
-      state[key][slot] = py::reinterpret_borrow<py::object>(value);
-      --unread;
-    }
-  }
   py::list columns;
   columns.append(weights);
-  columns.append(column_of(grads));
-  for (Values& values : state) columns.append(column_of(values));
+  columns.append(gradients_of(weights));
+  const std::vector<py::dict> entries = entries_of(weights, states);
+  for (const py::handle key : keys) {
+    columns.append(key.is_none() ? py::list() : column_of(entries, key));
+  }
   return columns;
 }
 

@@ -19,7 +19,7 @@ def keys_in(entries: Iterable[Mapping[str, Any]]) -> Keys:
 
 
 def gather(weights: list[Tensor], states: Mapping[Tensor, dict[str, Any]], keys: Keys) -> Columns:
-    """The tensors as the user holds them. The column of a key that no entry has is empty."""
+    """The tensors as the user holds them."""
     # The compiled twin is the faster, but would pass over a mapping's own way to look things up.
     is_plain = runtime.current.is_built and type(states).get is dict.get
     collect = runtime.current.native.gather if is_plain else _collect
@@ -31,8 +31,5 @@ def _collect(
 ) -> list[Column]:
     """The twin of csrc/host/gather.cpp."""
     entries = [states.get(weight, {}) for weight in weights]
-    by_key = (
-        [entry.get(key) for entry in entries] if key and any(key in e for e in entries) else []
-        for key in keys
-    )
+    by_key = ([entry.get(key) for entry in entries] if key else [] for key in keys)
     return [weights, [weight.grad for weight in weights], *by_key]
