@@ -1,6 +1,6 @@
 """Collects the gradients and the state of a step's weights."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Mapping
 from typing import Any
 
 from torch import Tensor
@@ -12,10 +12,9 @@ from lionk_cuda.core import state
 Keys = tuple[str | None, ...]  # for each column of state, its key, or None to leave it empty
 
 
-def keys_in(entries: Iterable[Mapping[str, Any]]) -> Keys:
-    held = set().union(*entries)
+def keys_among(needed: Container[str]) -> Keys:
     keys = [state.KEYS[role] for role in Columns._fields if role in state.KEYS]
-    return tuple(key if key in held else None for key in keys)
+    return tuple(key if key in needed else None for key in keys)
 
 
 def gather(weights: list[Tensor], states: Mapping[Tensor, dict[str, Any]], keys: Keys) -> Columns:

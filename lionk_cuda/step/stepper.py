@@ -11,7 +11,7 @@ from lionk_cuda import backends
 from lionk_cuda.backends.cuda import runtime
 from lionk_cuda.backends.cuda.coefficient_table import CoefficientTable
 from lionk_cuda.backends.fingerprint import fingerprint
-from lionk_cuda.backends.gather import gather, keys_in
+from lionk_cuda.backends.gather import Keys, gather, keys_among
 from lionk_cuda.backends.interface import Column, Columns, Context, Tensors
 from lionk_cuda.core import frameworks
 from lionk_cuda.core.options import Coefficients
@@ -26,9 +26,7 @@ from lionk_cuda.step.slots import Slot
 class Stepper:
     """Nothing is written until every check has passed and all memory is secured."""
 
-    # Those that the state had when a slot was last admitted. Any other is the user's, and no
-    # backend sees it.
-    _state_keys = keys_in([])
+    _state_keys = keys_among(set())  # that the plan needs. No backend sees any other.
 
     def __init__(self, placement: Placement, workspace_bytes: int, skip_nonfinite: bool) -> None:
         self.placement = placement
@@ -78,12 +76,11 @@ class Stepper:
             if (placement := placement_for(self.placement, weights)) is not self.placement:
                 self.placement = placement
                 return self.step(groups, coefficients, states, grad_scale, found_inf, placement_for)
-            plan = self._plan(groups, weights, tensors.columns, set(frozen))
+            plan, self._state_keys = self._plan(groups, weights, tensors.columns, set(frozen))
             self._forget_replaced(weights, states)
             self._admission, self._key = Admission(plan, self.placement), key
         admission, plan = self._admission, self._admission.plan
         if admission.admit(groups, states, tensors.columns, seen):
-            self._state_keys = keys_in(states.get(weight, {}) for weight in weights)
             given = gather(weights, states, self._state_keys)._replace(grad=[])
             tensors = Tensors(self.placement.local_columns(given)._replace(grad=grads))
             seen = fingerprint(tensors)
@@ -111,9 +108,10 @@ class Stepper:
 
     def _plan(
         self, groups: Sequence[Group], weights: list[Tensor], columns: Columns, frozen: set[int]
-    ) -> Plan:
-        """For every parameter that has a gradient, or may get one."""
+    ) -> tuple[Plan, Keys]:
+        """For every parameter that has a gradient, or may get one; and the state that they need."""
         slots, positions = [], itertools.count()
+        needed: set[str] = set()
         for group in groups:
             rule = group.rule
             rule.check()
@@ -123,13 +121,14 @@ class Stepper:
                 if position in frozen or torch.nn.parameter.is_lazy(weight):
                     continue
                 with group.naming(index):
-                    layout, _ = self.placement.examine(weight, rule)
+                    layout, specs = self.placement.examine(weight, rule)
                     backend = backends.select(columns.weight[position], rule.backend, rule.kernel)
                 slots.append(Slot(position, group.number, rule, layout, backend))
+                needed.update(specs)
         plan = self.placement.plan(slots, weights, columns, self.workspace_bytes)
         used = itertools.chain.from_iterable(plan.backends.values())
         selfcheck.require(used, [group.rule for group in groups if group.rule.orthogonalizes])
-        return plan
+        return plan, keys_among(needed)
 
     def _forget_replaced(self, weights: list[Tensor], states: States) -> None:
         """Frees what a checkpoint allocated for a parameter that has since been replaced."""

@@ -14,8 +14,8 @@ from torch.optim.optimizer import (
 
 from lionk_cuda import Lion, LionK, Muon
 from lionk_cuda.backends.cuda import runtime
-from lionk_cuda.backends.gather import gather, keys_in
-from oracle import assert_same, everything, run
+from lionk_cuda.backends.gather import gather, keys_among
+from oracle import assert_same, draw_gradients, everything, run
 
 
 def stepped(build, **options):
@@ -172,11 +172,15 @@ def test_what_a_subclass_keeps_in_the_state_is_left_alone(target, key):
             for weight, entry in self.state.items():
                 entry.setdefault(key, torch.zeros_like(weight)).add_(1)
 
-    weights = [target.parameter(torch.ones(8, 12)) for _ in range(2)]
-    counting, plain = Counting(weights[:1], **target.options), Lion(weights[1:], **target.options)
-    for optimizer in (counting, plain):
-        run(optimizer, range(5))
-    assert torch.equal(*weights) and counting.state[weights[0]][key].eq(5).all()
+    results = []
+    for build in (Lion, Counting):
+        early, late = (target.parameter(torch.ones(8, 12, dtype=torch.bfloat16)) for _ in range(2))
+        optimizer = build([early, late], lr=0.01, residual=False, **target.options)
+        for step in range(5):
+            draw_gradients([early, late] if step >= 3 else [early], step)
+            optimizer.step()
+        results.append(early)
+    assert torch.equal(*results) and optimizer.state[early][key].eq(5).all()
 
 
 class Forwarding(dict):
@@ -217,7 +221,7 @@ def test_the_compiled_module_gathers_what_python_does(monkeypatch):
         owners = [w for w in (*weights, torch.zeros(1), "no tensor") if draw.random() < 0.8]
         if draw.random() < 0.5:
             draw.shuffle(owners)
-        states, keys = {owner: entry() for owner in owners}, keys_in([entry(), entry()])
+        states, keys = {owner: entry() for owner in owners}, keys_among(entry())
         found = []
         for is_built in (True, False):
             monkeypatch.setattr(runtime.current, "is_built", is_built)
