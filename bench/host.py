@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import ctypes
 import functools
 import itertools
 import random
@@ -38,6 +39,15 @@ def dry_h100() -> Iterator[Any]:
         mock.patch.object(selfcheck, "require", lambda *_: None),
     ):
         yield current
+
+
+def keep_freed_memory() -> None:
+    """As a GPU's allocator does. glibc would map and unmap the workspace at every step, at a cost
+    that depends on where it lands."""
+    trim_threshold, most_mappings = -1, -4  # M_TRIM_THRESHOLD and M_MMAP_MAX
+    libc = ctypes.CDLL(None)
+    libc.mallopt(trim_threshold, -1)
+    libc.mallopt(most_mappings, 0)
 
 
 def stand_in(
@@ -107,6 +117,8 @@ def main() -> None:
         else "through the emulator's dry mode, which leaves out the driver's cost of each launch"
     )
     print(f"{machine.processor()}, torch {torch.__version__}, {place}.\n")
+    if not gpu:
+        keep_freed_memory()
     with contextlib.nullcontext() if gpu else dry_h100():
         print(table(device))
 
