@@ -101,17 +101,15 @@ void for_band(const Matrix& matrix, int64_t band, Width width, Flow flow, const 
   });
 }
 
-// With `to_direction`, a matrix's weights are its direction tensor.
 std::vector<Matrix> present_matrices(const std::vector<RunPlan>& runs, const Snapshot& tensors,
-                                     Array x, bool to_direction) {
+                                     Array x, bool assign) {
   std::vector<Matrix> matrices;
   for (const RunPlan& run : runs) {
     if (!tensors.has_gradient(run.slot)) continue;
     for (int64_t i = 0; i < run.count; ++i) {
       const int64_t offset = run.offset + i * run.stride;
       Matrix matrix = {};
-      matrix.operands = operands_of(tensors, run.slot, run.group, run.scale, offset);
-      if (to_direction) matrix.operands.weight = tensors.array(kDirection, run.slot, offset);
+      matrix.operands = operands_of(tensors, run.slot, run.group, run.scale, offset, assign);
       matrix.pitch = run.pitch, matrix.rows = run.rows, matrix.cols = run.cols;
       matrix.x = x;
       matrices.push_back(matrix);
