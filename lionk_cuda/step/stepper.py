@@ -26,7 +26,8 @@ from lionk_cuda.step.slots import Slot
 class Stepper:
     """Nothing is written until every check has passed and all memory is secured."""
 
-    _state_keys = keys_among(set())  # that the plan needs. No backend sees any other.
+    # Those that the plan needs: no backend sees any other. A pickled stepper may lack this.
+    _state_keys = keys_among(set())
 
     def __init__(self, placement: Placement, workspace_bytes: int, skip_nonfinite: bool) -> None:
         self.placement = placement
@@ -76,9 +77,10 @@ class Stepper:
             if (placement := placement_for(self.placement, weights)) is not self.placement:
                 self.placement = placement
                 return self.step(groups, coefficients, states, grad_scale, found_inf, placement_for)
-            plan, self._state_keys = self._plan(groups, weights, tensors.columns, set(frozen))
+            plan, state_keys = self._plan(groups, weights, tensors.columns, set(frozen))
             self._forget_replaced(weights, states)
             self._admission, self._key = Admission(plan, self.placement), key
+            self._state_keys = state_keys
         admission, plan = self._admission, self._admission.plan
         if admission.admit(groups, states, tensors.columns, seen):
             given = gather(weights, states, self._state_keys)._replace(grad=[])
